@@ -1,0 +1,1 @@
+"""Texts in from Kafka or Redis Streams, checked vectors out."""

@@ -1,0 +1,3 @@
+from embedstream.cli.main import main
+
+main()

@@ -1,0 +1,46 @@
+"""What goes into the engine, and what comes out."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from embedstream.errors import BadMessage
+
+Vectors = NDArray[np.float32]
+
+
+@dataclass(slots=True, eq=False)
+class Job:
+    text: str
+    prompt_name: str | None = None
+    tag: Any = None  # the caller's own
+
+
+@dataclass(slots=True)
+class Embedding:
+    """One checked vector: of a whole text, or of the chunk from `start` to `end`, in code points."""
+
+    vector: Vectors  # [dimensions], contiguous
+    tokens: int
+    truncated: bool = False
+    start: int = 0
+    end: int = 0
+
+
+# A job ends in one embedding, in one for each chunk, or in the reason why it cannot.
+Finished = tuple[Job, list[Embedding] | BadMessage]
+
+
+@dataclass(frozen=True)
+class EngineInfo:
+    model: str
+    fingerprint: str
+    dimensions: int
+    max_tokens: int
+    backend: str
+    device: str
+    dtype: str
+    lanes: int
+    max_batch_tokens: int

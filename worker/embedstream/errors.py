@@ -1,0 +1,56 @@
+"""Errors, typed by whose fault they are. A message names the thing, the cause and the cure."""
+
+from enum import StrEnum
+
+
+class EmbedstreamError(Exception):
+    """A failure that is shown in a few lines, with no traceback."""
+
+    exit_status = 1
+
+
+class SettingsError(EmbedstreamError):
+    exit_status = 2
+
+
+class ModelError(EmbedstreamError):
+    """The model's files are missing or damaged, or ask for something that is not implemented."""
+
+    exit_status = 2
+
+
+class InputFileError(EmbedstreamError):
+    exit_status = 2
+
+
+class BrokerError(EmbedstreamError):
+    """The broker cannot be reached at start, or refuses in a way that waiting will not cure."""
+
+
+class EngineError(EmbedstreamError):
+    """The model or the device is broken: any text would fail, so none is blamed."""
+
+
+class Reason(StrEnum):
+    """Why a message became a dead letter."""
+
+    MALFORMED = "malformed"
+    EMPTY_TEXT = "empty_text"
+    TOO_LARGE = "too_large"
+    TOO_LONG = "too_long"
+    UNKNOWN_PROMPT = "unknown_prompt"
+    BAD_VECTOR = "bad_vector"
+    CRASHED_WORKER = "crashed_worker"
+    UNSUPPORTED_EVENT = "unsupported_event"
+
+
+class BadMessage(EmbedstreamError):
+    """This message fails where others succeed. `detail` never quotes the message's text."""
+
+    def __init__(self, reason: Reason, detail: str) -> None:
+        super().__init__(reason, detail)
+        self.reason = reason
+        self.detail = detail
+
+    def __str__(self) -> str:
+        return f"{self.reason}: {self.detail}"

@@ -1,0 +1,1 @@
+"""A hub id or folder to checked files, tokenizer, pooling, Dense layers, prompts and fingerprint."""

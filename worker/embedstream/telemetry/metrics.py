@@ -1,0 +1,57 @@
+"""Every metric, declared once. Each label takes its values from a fixed list."""
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+
+from embedstream.errors import Reason
+from embedstream.messages.records import Kind
+
+REGISTRY = CollectorRegistry()
+ProcessCollector(registry=REGISTRY)
+
+STAGES = ("decode", "tokenize", "forward", "encode", "publish")
+RUNGS = ("alone", "safe_path", "reload")
+_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 1800)
+
+
+def _counter(name: str, meaning: str, *labels: str) -> Counter:
+    return Counter(f"embedstream_{name}_total", meaning, labels, registry=REGISTRY)
+
+
+def _gauge(name: str, meaning: str, *labels: str) -> Gauge:
+    return Gauge(f"embedstream_{name}", meaning, labels, registry=REGISTRY)
+
+
+def _histogram(name: str, meaning: str, buckets: tuple[float, ...], *labels: str) -> Histogram:
+    return Histogram(f"embedstream_{name}", meaning, labels, buckets=buckets, registry=REGISTRY)
+
+
+MESSAGES = _counter("messages", "Input messages committed, by outcome", "outcome")
+DEAD_LETTERS = _counter("dead_letters", "Dead letters committed, by reason", "reason")
+TOKENS = _counter("tokens", "Tokens of the texts committed, prompts and special tokens included")
+TRUNCATIONS = _counter("truncations", "Texts that were cut to the length limit")
+COMPUTED_TOKENS = _counter("computed_tokens", "Tokens that went through the model, padding included")
+PADDING_TOKENS = _counter("padding_tokens", "Padding that went through the model")
+GUARD_RESCUES = _counter("guard_rescues", "Bad vectors that were rescued, by rung", "rung")
+REBALANCES = _counter("rebalances", "Kafka assignments, and takeovers of a Redis peer's entries")
+LOST_INPUT = _counter("lost_input", "Input that retention or trimming removed before it was committed")
+BROKER_ERRORS = _counter("broker_errors", "Broker faults that were retried")
+
+LAG = _gauge("lag_messages", "Input that the whole group has not committed; the same on every worker")
+IN_FLIGHT_MESSAGES = _gauge("in_flight_messages", "Messages fetched and not yet committed")
+IN_FLIGHT_BYTES = _gauge("in_flight_bytes", "Bytes fetched and not yet committed")
+READY = _gauge("ready", "1 while the model is warm and the broker answers")
+SAFE_PATH = _gauge("safe_path", "1 while the worker stays on the slow, safe path")
+BATCH_BUDGET = _gauge("batch_budget_tokens", "The token budget, which falls when memory runs out")
+MODEL = _gauge("model_info", "The model in use", "model", "fingerprint", "backend", "device", "dtype")
+
+BATCH_TEXTS = _histogram("batch_texts", "Texts in a forward pass", tuple(2.0**n for n in range(13)))
+BATCH_TOKENS = _histogram("batch_tokens", "Tokens in a forward pass", tuple(2.0**n for n in range(4, 18)))
+STAGE_SECONDS = _histogram("stage_seconds", "Time for one group of messages, by stage", _SECONDS, "stage")
+LATENCY_SECONDS = _histogram("latency_seconds", "Time from produce to publish", _SECONDS)
+
+# A series that starts at zero lets increase() see its first event.
+for _metric, _values in ((MESSAGES, Kind), (DEAD_LETTERS, Reason), (GUARD_RESCUES, RUNGS)):
+    for _value in _values:
+        _metric.labels(_value)
+for _stage in STAGES:
+    STAGE_SECONDS.labels(_stage)
