@@ -1,0 +1,71 @@
+"""How many cores this process may use. A pool sized by the host's cores crawls under a quota."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+from embedstream.settings import ModelSettings
+
+
+def usable_cores(settings: ModelSettings) -> int:
+    """`--cores`, or else the lesser of the CPU affinity and the container's quota."""
+    if settings.cores:
+        return settings.cores
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    quota = cpu_quota()
+    # Rounding up lets 1.5 cores be spent in full, at the price of a little throttling.
+    return cores if quota is None else min(cores, math.ceil(quota))
+
+
+def size_tokenizer_pool(cores: int) -> None:
+    """The tokenizers library reads this once, when it first encodes a batch."""
+    os.environ.setdefault("RAYON_NUM_THREADS", str(cores))
+
+
+def cpu_quota(root: Path = Path("/")) -> float | None:
+    """The tightest quota, in cores, on this process's cgroup or any above it."""
+    quotas = (_quota_of(folder) for folder in _cgroup_folders(root))
+    return min((quota for quota in quotas if quota), default=None)
+
+
+def _cgroup_folders(root: Path) -> Iterator[Path]:
+    groups: dict[str, PurePosixPath] = {}
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        controllers, _, path = line.partition(":")[2].partition(":")
+        if not controllers:
+            groups["cgroup2"] = PurePosixPath(path)
+        elif "cpu" in controllers.split(","):
+            groups["cgroup"] = PurePosixPath(path)
+
+    for line in _read(root / "proc/self/mountinfo").splitlines():
+        mount, _, filesystem = line.partition(" - ")
+        group = groups.get(filesystem.partition(" ")[0])
+        if group is None:
+            continue
+        mounted_group, mount_point = mount.split()[3:5]
+        top = root / mount_point.lstrip("/")
+        yield top
+        # A container often has only its own subtree mounted, while /proc names the host's whole path.
+        if group.is_relative_to(mounted_group):
+            below = group.relative_to(mounted_group)
+            yield from (top / folder for folder in (below, *below.parents))
+
+
+def _quota_of(folder: Path) -> float | None:
+    limit = _read(folder / "cpu.max").split() or [
+        _read(folder / "cpu.cfs_quota_us"),
+        _read(folder / "cpu.cfs_period_us"),
+    ]
+    try:
+        quota, period = map(int, limit)
+    except ValueError:  # "max", or no such file
+        return None
+    return quota / period if quota > 0 and period > 0 else None
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace")
+    except OSError:
+        return ""
