@@ -1,0 +1,142 @@
+"""Kafka as confluent-kafka sees it, reading committed records only."""
+
+import contextlib
+import time
+
+from confluent_kafka import (
+    Consumer,
+    ConsumerGroupTopicPartitions,
+    IsolationLevel,
+    KafkaError,
+    KafkaException,
+    Producer,
+    TopicPartition,
+)
+from confluent_kafka.admin import AdminClient, NewTopic, OffsetSpec
+
+from tests.support.outside import Message
+
+QUIET = {"log_level": 0, "error_cb": lambda error: None}
+PATIENCE_SECONDS = 120
+LARGEST_BYTES = 32 << 20
+
+
+def eventually(attempt):
+    """The attempt's result, once the broker gives one: a leader or coordinator may be on the move."""
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while True:
+        try:
+            return attempt()
+        except KafkaException:
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(0.05)
+
+
+class KafkaOutside:
+    kind = "kafka"
+
+    def __init__(self, servers):
+        self.url = f"kafka://{servers}"
+        self.config = {"bootstrap.servers": servers, "reconnect.backoff.max.ms": 500, **QUIET}
+        self.admin = AdminClient(self.config)
+        self._producer = self.producer()
+
+    def producer(self, **config):
+        """Keys are placed as the Java client places them. Write an option's dots as underscores."""
+        ours = {
+            "enable.idempotence": True,
+            "partitioner": "murmur2_random",
+            "sticky.partitioning.linger.ms": 0,
+            "message.max.bytes": LARGEST_BYTES,
+            "linger.ms": 1,
+        }
+        return Producer(self.config | ours | {name.replace("_", "."): each for name, each in config.items()})
+
+    def create(self, name, partitions=1, config=None):
+        """`config` holds topic settings, such as max.message.bytes."""
+        self.admin.create_topics([NewTopic(name, partitions, config=config or {})])[name].result()
+        eventually(lambda: self._bounds(name, range(partitions), OffsetSpec.latest()))
+
+    def partitions(self, name):
+        """Empty if there is no such topic."""
+        return sorted(eventually(lambda: self.admin.list_topics(name, timeout=10)).topics[name].partitions)
+
+    def send(self, name, messages, producer=None):
+        """A topic that is missing is created, with one partition."""
+        producer = self._producer if producer is None else producer
+        if not self.partitions(name):
+            with contextlib.suppress(KafkaException):  # a worker may create it at the same moment
+                self.create(name)
+        errors = []
+
+        def delivered(error, _):
+            if error:
+                errors.append(error)
+
+        for count, message in enumerate(messages, 1):
+            place = {} if message.partition is None else {"partition": message.partition}
+            headers = [(header.decode(), value) for header, value in message.headers]
+            producer.produce(
+                name, message.value, message.key, headers=headers, on_delivery=delivered, **place
+            )
+            if count % 20_000 == 0:
+                producer.flush(PATIENCE_SECONDS)
+        assert producer.flush(PATIENCE_SECONDS) == 0, "the broker did not take every message"
+        assert not errors, errors[:3]
+
+    def read(self, name):
+        return [
+            Message(
+                each.key(),
+                each.value(),
+                [(header.encode(), value) for header, value in each.headers() or ()],
+                each.partition(),
+            )
+            for each in self._consume(name, dict.fromkeys(self.partitions(name), 0))
+        ]
+
+    def committed(self, name, group):
+        """The group's TopicPartition (`offset`, `metadata`) for each partition; negative if it has none."""
+        wanted = [TopicPartition(name, partition) for partition in self.partitions(name)]
+        request = [ConsumerGroupTopicPartitions(group, wanted)]
+        found = eventually(lambda: self.admin.list_consumer_group_offsets(request)[group].result())
+        return {each.partition: each for each in found.topic_partitions}
+
+    def uncommitted(self, name, group):
+        if not self.partitions(name):
+            return 0
+        committed = {partition: each.offset for partition, each in self.committed(name, group).items()}
+        starts = eventually(lambda: self._bounds(name, committed, OffsetSpec.earliest()))
+        ends = eventually(lambda: self._bounds(name, committed, OffsetSpec.latest()))
+        return sum(max(0, ends[each] - max(starts[each], committed[each])) for each in committed)
+
+    def _bounds(self, name, partitions, which):
+        request = {TopicPartition(name, partition): which for partition in partitions}
+        found = self.admin.list_offsets(request, isolation_level=IsolationLevel.READ_COMMITTED)
+        return {each.partition: future.result().offset for each, future in found.items()}
+
+    def _consume(self, name, starts):
+        if not starts:
+            return []
+        config = {
+            "group.id": "outside",
+            "enable.auto.commit": False,
+            "enable.partition.eof": True,
+            "auto.offset.reset": "earliest",
+            "isolation.level": "read_committed",
+            "fetch.wait.max.ms": 5,
+            "fetch.queue.backoff.ms": 5,
+        }
+        found, unfinished = [], set(starts)
+        with contextlib.closing(Consumer(self.config | config)) as consumer:
+            consumer.assign([TopicPartition(name, *start) for start in starts.items()])
+            deadline = time.monotonic() + PATIENCE_SECONDS
+            while unfinished:
+                assert time.monotonic() < deadline, f"could not read {name} to its end"
+                for message in consumer.consume(10_000, 0.01):
+                    if not message.error():
+                        found.append(message)
+                    elif message.error().code() == KafkaError._PARTITION_EOF:
+                        unfinished.discard(message.partition())
+        return found
