@@ -6,9 +6,8 @@ work but never skip it or orphan a chunk.
 
 from dataclasses import dataclass, replace
 
-from embedstream.messages.records import Digest, Kind, Outcome
+from embedstream.messages.records import DIGEST_PART_BYTES, Digest, Kind, Outcome, chunk_id
 
-PART_BYTES = 16
 WHOLE = 0  # as a chunk count: published under the document's own id
 
 
@@ -18,14 +17,11 @@ class DocumentState:
     digest: bytes  # the parts, joined; they hash the group too, so another group's never match
 
 
-def chunk_id(document_id: str, index: int) -> str:
-    return f"{document_id}#{index}"
-
-
 def matches(digest: Digest, stored: bytes | None) -> bool:
-    if not digest or stored is None or len(stored) != len(digest) * PART_BYTES:
+    if not digest or stored is None or len(stored) != len(digest) * DIGEST_PART_BYTES:
         return False
-    return all(part is None or stored.startswith(part, n * PART_BYTES) for n, part in enumerate(digest))
+    starts = range(0, len(stored), DIGEST_PART_BYTES)
+    return all(part is None or stored.startswith(part, at) for part, at in zip(digest, starts, strict=True))
 
 
 def join(digest: Digest) -> bytes:

@@ -56,6 +56,11 @@ Output = tuple[str, bytes | None]
 
 # One hash for each part of a document. None stands for a part that a change event left out as unchanged.
 Digest = tuple[bytes | None, ...]
+DIGEST_PART_BYTES = 16
+
+
+def chunk_id(document_id: str, index: int) -> str:
+    return f"{document_id}#{index}"
 
 
 @dataclass(slots=True)

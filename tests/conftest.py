@@ -1,0 +1,52 @@
+import os
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+pytest_plugins = [
+    f"tests.support.{name}"
+    for name in ("kafka_cluster", "models", "redis_server", "worker")
+    if (Path(__file__).parent / "support" / f"{name}.py").exists()
+]
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]
+)
+settings.load_profile("seeded")
+
+# A developer's own settings must not reach the workers that tests start.
+for variable in [name for name in os.environ if name.startswith("EMBEDSTREAM_")]:
+    del os.environ[variable]
+os.environ["EMBEDSTREAM_CACHE_DIR"] = str(Path(__file__).parent.parent / ".cache" / "models")
+
+
+@dataclass(frozen=True)
+class Names:
+    input: str
+    output: str
+
+    @property
+    def dead_letter(self):
+        return f"{self.output}.dlq"
+
+    @property
+    def group(self):
+        return f"embedstream.{self.output}"
+
+    @property
+    def flags(self):
+        return ["--input", self.input, "--output", self.output]
+
+
+@pytest.fixture
+def names():
+    unique = uuid.uuid4().hex[:8]
+    return Names(f"texts-{unique}", f"vectors-{unique}")
+
+
+@pytest.fixture(params=["redis", "kafka"])
+def outside(request):
+    return request.getfixturevalue(f"{request.param}_outside")

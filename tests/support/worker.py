@@ -1,0 +1,113 @@
+"""Real worker processes, and waiting for what they do."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.error
+import urllib.request
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+EMBEDSTREAM = (sys.executable, "-m", "embedstream")
+
+
+def wait_until(condition, timeout=120, explain=lambda: ""):
+    """Returns the condition's first true value."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"not met in {timeout} s\n{explain()}"
+        time.sleep(0.05)
+    return value
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+class Worker:
+    """`embedstream run FLAGS`. `launcher` can be a script that changes something and then calls main."""
+
+    def __init__(self, *flags, env=None, launcher=EMBEDSTREAM, metrics=False):
+        self.port = free_port() if metrics else None
+        serve = ["--metrics-host", "127.0.0.1", "--metrics-port", self.port] if metrics else []
+        self._log = tempfile.NamedTemporaryFile(suffix=".log")  # noqa: SIM115
+        self.process = subprocess.Popen(
+            [*map(str, [*launcher, "run", *flags, *serve])],
+            env=os.environ | (env or {}),
+            stdin=subprocess.DEVNULL,
+            stdout=self._log,
+            stderr=self._log,
+        )
+
+    @property
+    def log(self):
+        with open(self._log.name, errors="replace") as file:
+            return file.read()
+
+    def events(self, name):
+        """The JSON log lines with this `event`: started, progress or stopped."""
+        lines = (line for line in self.log.splitlines() if line.startswith("{") and line.endswith("}"))
+        return [entry for entry in map(json.loads, lines) if entry.get("event") == name]
+
+    def until(self, condition, timeout=120):
+        """Like wait_until, but fails at once, with the log, if the worker ends first."""
+
+        def met():
+            alive = self.process.poll() is None
+            value = condition()
+            assert value or alive, f"the worker ended with {self.process.returncode}\n{self.log}"
+            return value
+
+        return wait_until(met, timeout, lambda: self.log)
+
+    def started(self):
+        return self.until(lambda: self.events("started"))[0]
+
+    def wait(self, timeout=120):
+        wait_until(lambda: self.process.poll() is not None, timeout, lambda: self.log)
+        return self.process.returncode
+
+    def terminate(self):
+        self.process.send_signal(signal.SIGTERM)
+        return self.wait()
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def get(self, route):
+        """The status and the body; None as the status when nothing answers."""
+        try:
+            with urllib.request.urlopen(f"http://127.0.0.1:{self.port}{route}", timeout=20) as response:
+                return response.status, response.read().decode()
+        except urllib.error.HTTPError as error:
+            return error.code, error.read().decode()
+        except OSError:
+            return None, ""
+
+    def metric(self, name, **labels):
+        samples = (
+            s for family in text_string_to_metric_families(self.get("/metrics")[1]) for s in family.samples
+        )
+        return sum(s.value for s in samples if s.name == name and labels.items() <= s.labels.items())
+
+
+@pytest.fixture
+def start_worker():
+    workers = []
+
+    def start(*flags, **options):
+        workers.append(Worker(*flags, **options))
+        return workers[-1]
+
+    yield start
+    for worker in workers:
+        worker.kill()

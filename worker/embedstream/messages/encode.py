@@ -1,0 +1,125 @@
+"""Embeddings to the bytes of results."""
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import msgpack
+import orjson
+
+from embedstream.errors import BadMessage, Reason
+from embedstream.messages.parse import LongNumber, malformed
+from embedstream.messages.records import Output, chunk_id
+from embedstream.messages.types import Document
+
+if TYPE_CHECKING:
+    from embedstream.engine.jobs import Embedding
+
+CONTENT_TYPES = {"json": "application/json", "msgpack": "application/msgpack"}
+# Every chunk repeats the metadata, so one message could otherwise grow to any size.
+MAX_RESULT_BYTES = 256 << 20
+
+
+def encode_delete(document_id: str, output_format: str) -> bytes:
+    return pack({"id": document_id, "deleted": True}, output_format)
+
+
+def pack(value: Any, output_format: str) -> bytes:
+    """Raises BadMessage for a value that would not come out as it went in."""
+    try:
+        if output_format == "msgpack":
+            return bytes(msgpack.packb(value, default=_msgpack_number))
+        packed = orjson.dumps(value, default=_json_number, option=orjson.OPT_PASSTHROUGH_DATACLASS)
+        if b"null" in packed and _has_non_finite(value):  # orjson writes NaN as null
+            raise ValueError
+    except (TypeError, ValueError, OverflowError):
+        if output_format == "msgpack":
+            raise malformed(
+                "The metadata holds an integer too large for MessagePack. Send it as a string, or use "
+                "--output-format json."
+            ) from None
+        raise malformed(
+            "The metadata holds what JSON cannot: binary data, NaN, an extension type or a key that is not a "
+            "string. Leave it out, or use --output-format msgpack."
+        ) from None
+    return packed
+
+
+class Encoder:
+    def __init__(self, output_format: str, model: str, fingerprint: str, chunked: bool) -> None:
+        self._format = output_format
+        self._model = model.encode(errors="replace").decode()  # a folder's name need not be UTF-8
+        self._fingerprint = fingerprint
+        self._chunked = chunked
+        self._packer = msgpack.Packer()
+        self._null = pack(None, output_format)
+
+    def seal(self, document: Document) -> bytes:
+        """Pack the metadata, once: a fault shows before the model runs, and bytes are small to keep."""
+        if document.packed_metadata is None:
+            metadata, document.metadata = document.metadata, None
+            document.packed_metadata = self._null if metadata is None else pack(metadata, self._format)
+        return document.packed_metadata
+
+    def encode(self, document: Document, embeddings: Sequence["Embedding"], source: str) -> list[Output]:
+        metadata = self.seal(document)
+        outputs: list[Output] = []
+        size = 0
+        for index, embedding in enumerate(embeddings):
+            result: dict[str, Any] = {
+                "id": document.id,
+                "vector": embedding.vector,
+                "model": self._model,
+                "fingerprint": self._fingerprint,
+                "tokens": embedding.tokens,
+                "truncated": embedding.truncated,
+                "source": source,
+            }
+            if self._chunked:
+                result.update(
+                    id=chunk_id(document.id, index),
+                    document_id=document.id,
+                    chunk=index,
+                    chunks=len(embeddings),
+                    text=document.text[embedding.start : embedding.end],
+                    start=embedding.start,
+                    end=embedding.end,
+                )
+            data = self._pack_result(result, metadata)
+            size += len(data)
+            if size > MAX_RESULT_BYTES:
+                raise BadMessage(
+                    Reason.TOO_LARGE,
+                    f"The {len(embeddings):,} chunks, each with the metadata, come to over "
+                    f"{MAX_RESULT_BYTES >> 20} MiB. Send less metadata, or split the document.",
+                )
+            outputs.append((result["id"], data))
+        return outputs
+
+    def _pack_result(self, result: dict[str, Any], metadata: bytes) -> bytes:
+        if self._format == "json":
+            result["metadata"] = orjson.Fragment(metadata)
+            return orjson.dumps(result, option=orjson.OPT_SERIALIZE_NUMPY)
+        result["vector"] = result["vector"].astype("<f4", copy=False).tobytes()
+        result["dtype"] = "float32"
+        result["metadata"] = None  # last, so that its one byte can give way to the packed metadata
+        packed: bytes = self._packer.pack(result)
+        return packed if metadata is self._null else packed[:-1] + metadata
+
+
+def _json_number(value: object) -> orjson.Fragment:
+    if not isinstance(value, LongNumber):
+        raise TypeError
+    return orjson.Fragment(value.digits)
+
+
+def _msgpack_number(value: object) -> float:
+    if not isinstance(value, LongNumber) or value.is_integer:
+        raise TypeError
+    return float(value.digits)
+
+
+def _has_non_finite(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(_has_non_finite, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, float) and not math.isfinite(value)

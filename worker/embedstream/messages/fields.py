@@ -1,0 +1,66 @@
+"""Finding the id, the text and the metadata in a map."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Final
+
+from embedstream.messages.parse import LongNumber, kind_of, malformed, parse_json
+
+MISSING: Final = object()
+_INVISIBLE = "\u200b\u2060\ufeff"
+
+
+def find(mapping: Mapping[Any, Any], path: str) -> Any:
+    """The value at a dotted path, or MISSING. A name that itself holds dots comes first."""
+    value = mapping.get(path, MISSING)
+    dot = path.find(".")
+    while value is MISSING and dot >= 0:
+        value = _find_within(mapping.get(path[:dot], MISSING), path[dot + 1 :])
+        dot = path.find(".", dot + 1)
+    return value
+
+
+def _find_within(parent: Any, path: str) -> Any:
+    # Redis fields and PostgreSQL's JSON columns hold their maps as strings.
+    if isinstance(parent, str) and parent.lstrip().startswith(("{", "[")):
+        parent = parse_json(parent.encode(errors="surrogatepass"))
+    if isinstance(parent, list):
+        parent = {str(index): item for index, item in enumerate(parent)}
+    if isinstance(parent, dict):
+        return find(parent, path)
+    return None if parent is None else MISSING
+
+
+def read_id(value: Any, name: str) -> str | None:
+    if value is MISSING or value is None:
+        return None
+    if isinstance(value, str) and value:
+        return value
+    if isinstance(value, int) and not isinstance(value, bool):
+        return str(value)
+    if isinstance(value, LongNumber) and value.is_integer:
+        return value.digits
+    found = "empty" if value == "" else "a fraction" if isinstance(value, float) else kind_of(value)
+    raise malformed(f"The field {name!r} is {found}. An id is a string or an integer.")
+
+
+def join_text(values: Sequence[Any], names: Sequence[str]) -> str:
+    """Nulls are left out. With no field at all the name is likely wrong, and that must not delete."""
+    if all(value is MISSING for value in values):
+        listed = " or ".join(map(repr, names))
+        raise malformed(f"The message has no field {listed}. Add it, or name another with --text-field.")
+    for value, name in zip(values, names, strict=True):
+        if not (value is MISSING or value is None or isinstance(value, str)):
+            raise malformed(f"The field {name!r} is {kind_of(value)}. A text is a UTF-8 string.")
+    return "\n\n".join(value for value in values if isinstance(value, str))
+
+
+def gather_metadata(values: Sequence[Any], names: Sequence[str]) -> Any:
+    if len(names) == 1:
+        return None if values[0] is MISSING else values[0]
+    return {name: value for name, value in zip(names, values, strict=True) if value is not MISSING} or None
+
+
+def is_blank(text: str) -> bool:
+    if text and not text[0].isspace() and text[0] not in _INVISIBLE:
+        return False
+    return all(character.isspace() or character in _INVISIBLE for character in text)

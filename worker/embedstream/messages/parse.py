@@ -1,0 +1,176 @@
+"""Bytes to a map or a text, within the limits. An error says where, and never quotes the bytes."""
+
+import json
+import re
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Any
+
+import msgpack
+import orjson
+
+from embedstream.errors import BadMessage, Reason
+
+MAX_DEPTH = 64
+
+_BYTE_ORDER_MARK = b"\xef\xbb\xbf"
+_CONTROL = re.compile(rb"[\x00-\x08\x0e-\x1a\x1c-\x1f]")  # all but white space and colour codes
+_ARRAY_OF_MAPS = re.compile(rb"\[\s*\{")
+_QUOTED_MAP = re.compile(rb'"(?:\\+")*(?:\s|\\+[nrt])*\{(?:\s|\\+[nrt])*(?:\\+"|\\+u0022|\}\\*")')
+_LONG_NUMBER = re.compile(rb"[:,\[]\s*-?[\d.]{17}")
+_SIGNATURES = (
+    ((b"\xff\xfe", b"\xfe\xff"), "The message is UTF-16. Send UTF-8."),
+    ((b"\x1f\x8b",), "The message is gzip data. Send it plain; Kafka's own compression is fine."),
+    ((b"Obj\x01",), "The message is an Avro file. Send JSON, MessagePack or text."),
+)
+CONFLUENT_FRAMING = (
+    "The message is in Confluent Schema Registry framing (Avro, Protobuf or JSON Schema), which is not read. "
+    "Send plain JSON; in Kafka Connect, use org.apache.kafka.connect.json.JsonConverter."
+)
+
+
+@dataclass(frozen=True, slots=True)
+class LongNumber:
+    """A JSON number that 64 bits cannot hold, kept as it was written."""
+
+    digits: str
+
+    @property
+    def is_integer(self) -> bool:
+        return self.digits.lstrip("-").isdigit()
+
+
+def malformed(detail: str) -> BadMessage:
+    return BadMessage(Reason.MALFORMED, detail)
+
+
+def kind_of(value: object) -> str:
+    names = {dict: "a map", list: "a list", str: "a string", bytes: "binary data", bool: "true or false"}
+    if isinstance(value, int | float | LongNumber) and not isinstance(value, bool):
+        return "a number"
+    return "null" if value is None else names.get(type(value), "an extension type")
+
+
+def parse(value: bytes, input_format: str) -> dict[Any, Any] | str:
+    if input_format == "text":
+        return _text(value, allow_controls=True)
+    if input_format == "msgpack":
+        return _map(parse_msgpack(value))
+    if input_format != "auto":
+        return _map(parse_json(value))
+    if opens_msgpack_map(value):
+        return _map(parse_msgpack(value))
+    body = value.removeprefix(_BYTE_ORDER_MARK).lstrip()
+    if body.startswith(b"{"):
+        return _map(parse_json(body))
+    if body.startswith(b"[") and (_ARRAY_OF_MAPS.match(body) or _is_json(body)):
+        raise malformed("The message is a JSON array. Send each text as a message of its own.")
+    if _QUOTED_MAP.match(body) or _is_json_in_msgpack(value):
+        raise malformed("The message is a map that was encoded twice. Encode it once.")
+    return _text(value, allow_controls=False)
+
+
+def opens_msgpack_map(value: bytes) -> bool:
+    first = value[:1]
+    # 0xde and 0xdf also open letters of Thaana and N'Ko, whose next byte would make a vast map.
+    return b"\x80" <= first <= b"\x8f" or (first in (b"\xde", b"\xdf") and value[1:2] < b"\x80")
+
+
+def parse_json(value: bytes) -> Any:
+    value = value.removeprefix(_BYTE_ORDER_MARK)
+    try:
+        parsed = orjson.loads(value)
+    except orjson.JSONDecodeError as error:
+        if "depth" in error.msg or "recursion" in error.msg:
+            raise _too_deep() from None
+        raise _known_format(value) or malformed(
+            f"The message is broken JSON: {error.msg}, at character {error.pos}."
+        ) from None
+    if value.count(b"{") + value.count(b"[") > MAX_DEPTH:
+        _check_depth(parsed)
+    if _LONG_NUMBER.search(value):  # orjson rounds these
+        return json.loads(value, parse_int=_exact_integer, parse_float=_exact_decimal)
+    return parsed
+
+
+def parse_msgpack(value: bytes) -> Any:
+    try:
+        parsed = msgpack.unpackb(value, strict_map_key=False)
+    except msgpack.StackError:
+        raise _too_deep() from None
+    except (ValueError, TypeError, OverflowError, msgpack.UnpackException) as error:
+        raise _known_format(value) or malformed(
+            f"The message is binary data or broken MessagePack ({type(error).__name__})."
+        ) from None
+    _check_depth(parsed)
+    return parsed
+
+
+def _map(parsed: object) -> dict[Any, Any]:
+    if not isinstance(parsed, dict):
+        raise malformed(f'The message is {kind_of(parsed)}. Send a map, as in {{"text": "..."}}.')
+    return parsed
+
+
+def _text(value: bytes, *, allow_controls: bool) -> str:
+    try:
+        text = value.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise _known_format(value) or malformed(
+            f"The message is binary data, or text that is not UTF-8 (byte {error.start})."
+        ) from None
+    if b"\0" in value or (not allow_controls and _CONTROL.search(value)):
+        raise _known_format(value) or malformed(
+            "The message is binary data: it holds control bytes. If it is text, send it in a JSON map."
+        )
+    return text
+
+
+def _known_format(value: bytes) -> BadMessage | None:
+    if len(value) >= 5 and value[0] == 0:
+        return malformed(CONFLUENT_FRAMING)
+    return next((malformed(detail) for starts, detail in _SIGNATURES if value.startswith(starts)), None)
+
+
+def _is_json(value: bytes) -> bool:
+    try:
+        parse_json(value)
+    except BadMessage as error:
+        return error.reason is Reason.TOO_LARGE
+    return True
+
+
+def _is_json_in_msgpack(value: bytes) -> bool:
+    """Only the one-byte lengths of MessagePack's strings can also pass for UTF-8."""
+    return value[:1] in (b"\xd9", b"\xc4") and value[2:3] == b"{" and len(value) == value[1] + 2
+
+
+def _check_depth(parsed: object) -> None:
+    level = [parsed]
+    for _ in range(MAX_DEPTH):
+        level = [
+            child
+            for parent in level
+            if isinstance(parent, dict | list)
+            for child in (parent.values() if isinstance(parent, dict) else parent)
+            if isinstance(child, dict | list)
+        ]
+        if not level:
+            return
+    raise _too_deep()
+
+
+def _too_deep() -> BadMessage:
+    return BadMessage(Reason.TOO_LARGE, f"The message is nested deeper than {MAX_DEPTH} levels.")
+
+
+def _exact_integer(digits: str) -> int | LongNumber:
+    return int(digits) if len(digits) <= 20 and -(2**63) <= int(digits) < 2**64 else LongNumber(digits)
+
+
+def _exact_decimal(digits: str) -> float | LongNumber:
+    nearest = float(digits)
+    try:
+        return nearest if Decimal(repr(nearest)) == Decimal(digits) else LongNumber(digits)
+    except ArithmeticError:  # an exponent beyond Decimal's range
+        return LongNumber(digits)

@@ -1,0 +1,55 @@
+"""Reading what the worker published."""
+
+from typing import Any
+
+import msgpack
+import numpy as np
+import orjson
+
+from embedstream.errors import EmbedstreamError
+from embedstream.messages.parse import opens_msgpack_map
+
+
+def decode_result(data: bytes | str) -> dict[str, Any]:
+    """A result in JSON or MessagePack, with its `vector` as a float32 array.
+
+    A delete, as Redis carries it, has `deleted` and no vector.
+    """
+    if data is None:
+        raise EmbedstreamError("A Kafka tombstone holds no result: delete the id that its key names.")
+    try:
+        if isinstance(data, str) or not opens_msgpack_map(data):
+            result = orjson.loads(data)
+        else:
+            result = msgpack.unpackb(data, strict_map_key=False)
+        if result.get("deleted") is not True:
+            result["vector"] = _vector(result["vector"], result.get("dtype", "float32"))
+    except (ValueError, TypeError, KeyError, AttributeError, OverflowError, msgpack.UnpackException):
+        raise EmbedstreamError("This is not a result of embedstream in JSON or MessagePack.") from None
+    return dict(result)
+
+
+def _vector(vector: Any, dtype: str) -> Any:
+    if isinstance(vector, bytes) and dtype == "float32":
+        return np.frombuffer(vector, "<f4").astype(np.float32)
+    if isinstance(vector, list):
+        return np.array(vector, np.float32)
+    raise ValueError
+
+
+def mixing_problem(latest: bytes, fingerprint: str, chunked: bool) -> str | None:
+    """Why our vectors must not follow this one. EmbedstreamError if it is no result of ours."""
+    result = decode_result(latest)
+    theirs = result.get("fingerprint")
+    if not isinstance(theirs, str):
+        raise EmbedstreamError("Its latest message has no fingerprint.")
+    cure = "Give a new --output, which is then filled from the start of the input, or --allow-mixed-output."
+    if theirs != fingerprint:
+        return (
+            f"The output's latest vector has the fingerprint {theirs[:64]} (model "
+            f"{str(result.get('model'))[:200]}), and ours is {fingerprint}: they cannot be compared.\n{cure}"
+        )
+    if ("chunk" in result) != chunked:
+        held, ours = ("whole texts", "chunks") if chunked else ("chunks", "whole texts")
+        return f"The output holds {held}, and these settings give {ours}.\n{cure}"
+    return None

@@ -1,0 +1,35 @@
+"""What an input message asks for."""
+
+from dataclasses import dataclass
+from typing import Any, Final
+
+# In `Document.columns`: a large column that a change event left out because it did not change.
+UNAVAILABLE: Final = object()
+
+
+@dataclass(slots=True)
+class Document:
+    id: str
+    text: str
+    prompt_name: str | None = None
+    metadata: Any = None
+    columns: tuple[Any, ...] = ()  # of a change event: each text and metadata column's value
+    packed_metadata: bytes | None = None  # takes the place of `metadata` once the encoder has sealed it
+
+    @property
+    def partial(self) -> bool:
+        """Whether a column is missing, so that this can be skipped but never embedded."""
+        return any(value is UNAVAILABLE for value in self.columns)
+
+
+@dataclass(slots=True)
+class Delete:
+    id: str
+
+
+@dataclass(slots=True)
+class Ignore:
+    """An event that says nothing about any document."""
+
+
+Message = Document | Delete | Ignore
