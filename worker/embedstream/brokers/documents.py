@@ -4,9 +4,10 @@ A broker calls `reconcile` in publishing order, and stores the new state so that
 work but never skip it or orphan a chunk.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from embedstream.messages.records import DIGEST_PART_BYTES, Digest, Kind, Outcome, chunk_id
+from embedstream.messages.records import DIGEST_PART_BYTES, Change, Digest, Kind, Outcome, Record, chunk_id
 
 WHOLE = 0  # as a chunk count: published under the document's own id
 
@@ -51,3 +52,24 @@ def reconcile(
         kept = state.chunks if state else 0
         outputs += [(chunk_id(change.id, index), None) for index in range(kept, stored.chunks)]
     return replace(outcome, outputs=outputs), state
+
+
+class Forecast:
+    """What each document's digest will be once the versions in flight are published."""
+
+    def __init__(self) -> None:
+        self._latest: dict[str | None, tuple[Record, bytes]] = {}
+
+    def expect(self, record: Record, change: Change) -> None:
+        if not record.dropped:
+            self._latest[change.id] = (record, join(change.digest))
+
+    def is_unchanged(self, record: Record, change: Change, stored: bytes | None) -> bool:
+        _, expected = self._latest.get(change.id, (None, stored))
+        self.expect(record, change)
+        return matches(change.digest, expected)
+
+    def forget(self, records: Sequence[Record]) -> None:
+        for record in records:
+            if record.id in self._latest and self._latest[record.id][0] is record:
+                del self._latest[record.id]

@@ -27,7 +27,13 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
-    sys.exit(_run(list(sys.argv[1:] if argv is None else argv)))
+    words = list(sys.argv[1:] if argv is None else argv)
+    status = _run(words)
+    if "embedstream.service" in sys.modules and words[:1] == ["run"]:
+        # A hung lane, a download or a client that retries for ever must not hold a worker open.
+        sys.stderr.flush()
+        os._exit(status)
+    sys.exit(status)
 
 
 def _run(argv: list[str]) -> int:

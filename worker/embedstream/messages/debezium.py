@@ -27,8 +27,8 @@ def unavailable_column() -> BadMessage:
     return BadMessage(
         Reason.UNSUPPORTED_EVENT,
         "The event holds Debezium's placeholder for an unchanged large column, and cannot be skipped. Run "
-        "ALTER TABLE ... REPLICA IDENTITY FULL, or use Debezium's reselect-columns post-processor; then update "
-        "the row.",
+        "ALTER TABLE ... REPLICA IDENTITY FULL, or use Debezium's reselect-columns post-processor; then "
+        "update the row.",
     )
 
 
@@ -91,8 +91,8 @@ class ChangeEvents:
         if found is None or found == PLACEHOLDER:
             raise BadMessage(
                 Reason.UNSUPPORTED_EVENT,
-                f"The event has neither a key nor the column {name!r}. Give the table a primary key, or name a "
-                "unique column in Debezium's message.key.columns.",
+                f"The event has neither a key nor the column {name!r}. Give the table a primary key, or "
+                "name a unique column in Debezium's message.key.columns.",
             )
         return found
 

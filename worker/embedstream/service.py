@@ -1,0 +1,208 @@
+"""A worker's life: start, watch over the pipeline, and stop."""
+
+import asyncio
+import contextlib
+import dataclasses
+import gc
+import logging
+import signal
+import threading
+import time
+from collections.abc import Coroutine
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any
+
+from embedstream.brokers.in_flight import Window
+from embedstream.errors import EmbedstreamError, EngineError, SettingsError
+from embedstream.messages.records import Kind
+from embedstream.messages.results import mixing_problem
+from embedstream.pipeline import Pipeline
+from embedstream.settings import Settings
+from embedstream.telemetry import metrics
+from embedstream.telemetry.health import Health, HealthServer
+
+if TYPE_CHECKING:
+    from embedstream.engine.core import Engine
+
+log = logging.getLogger(__name__)
+
+TICK_SECONDS = 0.2
+PROGRESS_SECONDS = 10.0
+CLOSE_SECONDS = 2.0
+SILENT_SECONDS = 60.0  # with no turn of the event loop, before /healthz fails
+
+
+class Hung(EngineError):
+    """Counts as a crash, so that a text which hangs every worker is blamed in the end."""
+
+
+class Service:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._health = Health()
+        self._pipeline = Pipeline(settings)
+        self._broker = self._pipeline.broker
+        self._window = Window(self._pipeline.in_flight)
+        self._stop = asyncio.Event()
+        self._hurry = asyncio.Event()
+
+    async def run(self) -> int:
+        """The exit status."""
+        if self._settings.metrics_port:
+            HealthServer(self._settings.metrics_host, self._settings.metrics_port, self._health)
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, self._on_signal)
+        starting = asyncio.create_task(self._start())
+        running = None
+        try:
+            await _first_of(starting, self._stop.wait())
+            if starting.done():
+                engine = starting.result()
+                running = asyncio.create_task(self._pipeline.run(engine))
+                await _first_of(running, self._watch(engine), self._wind_down())
+        except Hung:
+            raise
+        except EmbedstreamError:
+            await self._close(starting, running)
+            raise
+        await self._close(starting, running)
+        self._pipeline.tally.report_end(self._pipeline.in_flight.count)
+
+        outcomes = self._pipeline.tally.outcomes
+        if self._settings.drain and 0 < outcomes[Kind.DEAD_LETTER] == outcomes.total():
+            raise EmbedstreamError("Every message became a dead letter. `embedstream dlq list` says why.")
+        return 0
+
+    def _on_signal(self) -> None:
+        if self._stop.is_set():
+            self._hurry.set()
+        self._stop.set()
+
+    async def _start(self) -> "Engine":
+        """The group is joined only after this, so that no partition waits for a model to load."""
+        settings = self._settings
+        self._health.set_ready("connecting to the broker")
+        await self._broker.connect()
+        self._health.set_ready("loading the model")
+        engine = await _load_engine(settings)
+        info = engine.info
+        if not settings.allow_mixed_output:
+            await self._refuse_mixed_output(info.fingerprint)
+        # What is loaded by now lives for good: the collector need not walk it, nor run so often.
+        gc.freeze()
+        gc.set_threshold(50_000)
+
+        metrics.MODEL.labels(info.model, info.fingerprint, info.backend, info.device, info.dtype).set(1)
+        delivery = "exactly-once" if settings.exactly_once else "at-least-once"
+        route = {name: getattr(settings, name) for name in ("input", "output", "dead_letter", "group")}
+        fields = {
+            "broker": settings.broker_address,
+            **route,
+            "delivery": delivery,
+            **dataclasses.asdict(info),
+        }
+        log.info(
+            "Embedding %(input)s into %(output)s at %(broker)s, as group %(group)s, %(delivery)s. Model %(model)s: "
+            "%(dimensions)d dimensions, up to %(max_tokens)d tokens, fingerprint %(fingerprint)s. Backend "
+            "%(backend)s on %(device)s in %(dtype)s, %(lanes)d x %(max_batch_tokens)d tokens at a time.",
+            fields,
+            extra={"fields": {"event": "started", **fields}},
+        )
+        self._pipeline.tally.start()
+        return engine
+
+    async def _refuse_mixed_output(self, fingerprint: str) -> None:
+        try:
+            latest = await self._broker.latest_output()
+            problem = latest and mixing_problem(latest, fingerprint, self._settings.overlong == "chunk")
+        except EmbedstreamError as error:
+            log.warning("Cannot tell which vectors %s holds. %s", self._settings.output, error)
+            return
+        if problem:
+            raise SettingsError(problem)
+
+    async def _watch(self, engine: "Engine") -> None:
+        pipeline, limit = self._pipeline, self._settings.forward_timeout
+        ticked = reported = moved = time.monotonic()
+        committed = 0
+        while True:
+            away = None if self._broker.ready else "waiting for the broker"
+            self._health.set_ready("stopping" if self._stop.is_set() else away)
+            metrics.IN_FLIGHT_MESSAGES.set(pipeline.in_flight.count)
+            metrics.IN_FLIGHT_BYTES.set(pipeline.in_flight.bytes)
+            if self._broker.lag is not None:
+                metrics.LAG.set(self._broker.lag)
+            await asyncio.sleep(TICK_SECONDS)
+
+            now, total, busy = time.monotonic(), pipeline.tally.outcomes.total(), engine.busy_seconds()
+            # Time for which the whole process stood still is not the forward pass's.
+            if busy - (now - ticked) > limit:
+                raise Hung(
+                    f"A forward pass has run for {busy:.0f} s, so the worker stops, with its input uncommitted.\n"
+                    "Check the device. If the model is just that slow, raise --forward-timeout."
+                )
+            if busy or total > committed or not pipeline.with_engine:
+                moved = now
+            self._health.vouch_for(min(SILENT_SECONDS, moved + max(limit, 1) - now))
+            self._window.fit((total - committed) / (now - ticked))
+            ticked, committed = now, total
+            if now - reported >= PROGRESS_SECONDS:
+                pipeline.tally.report_progress(self._broker.lag)
+                reported = now
+
+    async def _wind_down(self) -> None:
+        if self._settings.drain:
+            await _first_of(self._stop.wait(), self._drained())
+        else:
+            await self._stop.wait()
+        if self._stop.is_set() and self._pipeline.in_flight.count:
+            log.info("Finishing %d messages. A second signal stops at once.", self._pipeline.in_flight.count)
+        timeout = self._settings.shutdown_timeout
+        await _first_of(self._broker.finish(max(timeout - CLOSE_SECONDS, timeout / 2)), self._hurry.wait())
+
+    async def _drained(self) -> None:
+        while not await self._broker.drained():  # noqa: ASYNC110 (peers commit too, and tell nobody)
+            await asyncio.sleep(TICK_SECONDS)
+
+    async def _close(self, *tasks: asyncio.Task[Any] | None) -> None:
+        """Never outlasts its deadline: whatever is not given back, the broker takes back in time."""
+
+        async def close() -> None:
+            await asyncio.gather(*[task for task in tasks if task and task.cancel()], return_exceptions=True)
+            with contextlib.suppress(EmbedstreamError):
+                await self._broker.close()
+
+        await asyncio.wait([asyncio.create_task(close())], timeout=CLOSE_SECONDS)
+
+
+async def _load_engine(settings: Settings) -> "Engine":
+    """In a thread that a signal need not wait for: a download can take minutes."""
+    loaded: Future[Engine] = Future()
+    loaded.set_running_or_notify_cancel()
+
+    def load() -> None:
+        try:
+            from embedstream.engine.core import Engine
+
+            loaded.set_result(Engine(settings))
+        except BaseException as error:
+            loaded.set_exception(error)
+
+    threading.Thread(target=load, name="load", daemon=True).start()
+    return await asyncio.wrap_future(loaded)
+
+
+async def _first_of(*waits: asyncio.Task[Any] | Coroutine[Any, Any, Any]) -> None:
+    """Wait for one to end, and raise what it raised. Coroutines are then cancelled; tasks go on."""
+    tasks = [asyncio.ensure_future(wait) for wait in waits]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task, wait in zip(tasks, waits, strict=True):
+            if task is not wait:
+                task.cancel()
+    for error in (task.exception() for task in done):
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        if error:
+            raise error

@@ -1,0 +1,77 @@
+"""Counting what was committed, for the metrics and for the log."""
+
+import logging
+import time
+from collections import Counter
+from collections.abc import Sequence
+
+from embedstream.messages.records import Kind, Outcome
+from embedstream.telemetry import metrics
+
+log = logging.getLogger(__name__)
+
+LETTERS_LOGGED_PER_REPORT = 10  # a topic full of bad messages must not flood the log
+
+
+class Tally:
+    def __init__(self) -> None:
+        self.outcomes: Counter[Kind] = Counter()
+        self._started = self._reported_at = time.monotonic()
+        self._reported_total = 0
+        self._letters_logged = 0
+
+    def count(self, outcomes: Sequence[Outcome]) -> None:
+        now_ms = time.time() * 1000
+        observe_latency = metrics.LATENCY_SECONDS.observe
+        tokens = truncations = 0
+        for outcome in outcomes:
+            if outcome.kind is Kind.EMBEDDED:
+                tokens += outcome.tokens
+                truncations += outcome.truncated
+                if outcome.record.timestamp_ms > 0:
+                    observe_latency(max(0, now_ms - outcome.record.timestamp_ms) / 1000)
+            elif outcome.fault:
+                metrics.DEAD_LETTERS.labels(outcome.fault.reason).inc()
+                self._letters_logged += 1
+                if self._letters_logged <= LETTERS_LOGGED_PER_REPORT:
+                    log.warning("Dead letter from %s: %s", outcome.record.source, outcome.fault)
+        metrics.TOKENS.inc(tokens)
+        metrics.TRUNCATIONS.inc(truncations)
+        kinds = Counter([outcome.kind for outcome in outcomes])
+        self.outcomes += kinds
+        for kind, number in kinds.items():
+            metrics.MESSAGES.labels(kind).inc(number)
+
+    def start(self) -> None:
+        self._started = self._reported_at = time.monotonic()
+
+    def report_progress(self, lag: int | None) -> None:
+        """Silent while there is nothing to do."""
+        now, total = time.monotonic(), self.outcomes.total()
+        if total > self._reported_total or lag:
+            rate = (total - self._reported_total) / (now - self._reported_at)
+            fields = {"event": "progress", **self._fields(), "per_second": round(rate, 1), "lag": lag}
+            lag_words = "unknown" if lag is None else f"{lag:,}"
+            log.info(
+                "%s; %s a second; lag %s", self._words(), f"{rate:,.0f}", lag_words, extra={"fields": fields}
+            )
+        self._reported_at, self._reported_total, self._letters_logged = now, total, 0
+
+    def report_end(self, uncommitted: int) -> None:
+        seconds = time.monotonic() - self._started
+        fields = {
+            "event": "stopped",
+            **self._fields(),
+            "seconds": round(seconds, 3),
+            "uncommitted": uncommitted,
+        }
+        left = f"; {uncommitted:,} left for the next worker" if uncommitted else ""
+        log.info("Stopped after %.1f s: %s%s", seconds, self._words(), left, extra={"fields": fields})
+
+    def _fields(self) -> dict[str, int]:
+        return {kind.value: self.outcomes[kind] for kind in Kind}
+
+    def _words(self) -> str:
+        names = {Kind.DEAD_LETTER: "dead-lettered"}
+        shown = [kind for kind in Kind if self.outcomes[kind] or kind is Kind.EMBEDDED]
+        return ", ".join(f"{self.outcomes[kind]:,} {names.get(kind, kind)}" for kind in shown)
