@@ -1,0 +1,1 @@
+"""The files that people have, as a stream of input messages. Knows no broker and no model."""
