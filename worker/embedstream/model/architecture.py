@@ -1,0 +1,54 @@
+"""The few facts that are read from config.json without importing transformers."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from embedstream.model.json_files import Options
+
+# These count positions from one past the padding token's id, so 514 positions hold 512 tokens.
+_POSITIONS_AFTER_PADDING = frozenset(
+    {"camembert", "data2vec-text", "ibert", "longformer", "luke", "mpnet", "xmod"}
+    | {"roberta", "roberta-prelayernorm", "xlm-roberta", "xlm-roberta-xl"}
+)
+
+
+@dataclass(frozen=True)
+class Architecture:
+    model_type: str
+    width: int | None
+    vocabulary_size: int | None
+    most_tokens: int | None  # that its positions hold
+    rotary: bool  # positions are computed, so a model may declare a longer limit than `most_tokens`
+    trained_dtype: str | None
+    likely_pooling: str  # only ever suggested
+
+
+def read_architecture(path: Path, config: dict[str, Any]) -> Architecture:
+    text_config = config.get("text_config")
+    values = config | (text_config if isinstance(text_config, dict) else {})
+    options = Options(path, values)
+
+    def first_count(*keys: str) -> int | None:
+        return next((count for key in keys if (count := options.take(key, int)) and count > 0), None)
+
+    model_type = options.take("model_type", str) or ""
+    positions = first_count("max_position_embeddings", "n_positions")
+    if positions and model_type in _POSITIONS_AFTER_PADDING:
+        padding = options.take("pad_token_id", int)
+        positions -= (1 if padding is None else padding) + 1
+    classes = " ".join(map(str, options.take("architectures", list) or []))
+    decoder = (
+        "CausalLM" in classes or "LMHead" in classes or model_type.startswith(("qwen", "llama", "mistral"))
+    )
+    causal = decoder and values.get("is_causal", True) and not values.get("use_bidirectional_attention")
+    first_token = model_type in ("gte", "new") or "bge" in str(values.get("_name_or_path")).lower()
+    return Architecture(
+        model_type=model_type,
+        width=first_count("hidden_size", "dim", "d_model", "n_embd"),
+        vocabulary_size=first_count("vocab_size"),
+        most_tokens=positions,
+        rotary=any("rope" in key or "rotary" in key for key in values),
+        trained_dtype=options.take("dtype", str) or options.take("torch_dtype", str),
+        likely_pooling="last-token" if causal else "cls" if first_token else "mean",
+    )

@@ -1,0 +1,75 @@
+"""A model's files, wherever they come from, and the checks that every file gets."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from embedstream.errors import ModelError
+
+_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+_MOST_FOLDER_DEPTH = 3
+
+
+@dataclass(frozen=True)
+class Files:
+    """The files of one revision of one model."""
+
+    model: str
+    root: Path
+    names: frozenset[str]  # relative, with forward slashes; on the hub, downloaded or not
+    download: Callable[[str], None] | None = None
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.names
+
+    def fetch(self, name: str) -> Path:
+        """The file on disk: there, readable, not empty and not a Git LFS pointer."""
+        path = self.root / name
+        if name not in self.names:
+            raise self.damaged(name, "is missing")
+        if self.download and not path.exists():
+            self.download(name)
+        try:
+            with path.open("rb") as file:
+                start = file.read(len(_LFS_POINTER))
+        except FileNotFoundError:
+            raise self.damaged(name, "is a link to a file that is missing") from None
+        except OSError as error:
+            raise ModelError(
+                f"{path} cannot be read: {error.strerror}.\nLet this user read the model's files."
+            ) from None
+        if start == _LFS_POINTER:
+            raise ModelError(
+                f"{path} is a Git LFS pointer of {path.stat().st_size} bytes, not the file itself.\n"
+                "Run `git lfs install && git lfs pull` in the model's folder, or give --model the hub id."
+            )
+        if not start:
+            raise self.damaged(name, "is empty")
+        return path
+
+    def damaged(self, name: str, cause: str) -> ModelError:
+        path = self.root / name
+        if self.download is None:
+            cure = "Download or copy that file again."
+        elif path.exists():
+            cure = f"Delete {path.resolve()} and start again, to download it afresh."
+        else:
+            cure = "This revision of the model is incomplete: try another --revision."
+        return ModelError(f"{path} {cause}.\n{cure}")
+
+
+def list_folder(root: Path) -> frozenset[str]:
+    names: set[str] = set()
+    for folder, subfolders, files in os.walk(root, followlinks=True):
+        relative = Path(folder).relative_to(root)
+        deeper = len(relative.parts) < _MOST_FOLDER_DEPTH
+        subfolders[:] = [name for name in subfolders if deeper and not name.startswith(".")]
+        names.update((relative / name).as_posix() for name in files if not name.startswith("."))
+    return frozenset(names)
+
+
+def first_line(error: BaseException) -> str:
+    """A library's complaint, short enough to quote in one of ours."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:300].rstrip(". ") if lines else type(error).__name__

@@ -1,0 +1,152 @@
+"""Hidden states to finished vectors: pooling, Dense layers, cutting and normalizing.
+
+Written once for NumPy and torch. The few operations in which they differ are in `Arrays`.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = Any  # a NumPy array or a torch tensor
+Counts = NDArray[np.int64]
+
+# Spelt as sentence-transformers does, in the order in which it concatenates the old keys.
+POOLING_MODES = ("cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken")
+
+
+class Arrays:
+    """NumPy. The torch backend overrides all of it."""
+
+    xp: Any = np
+
+    def put(self, values: NDArray[Any]) -> Array:
+        """Move values to where the hidden states are."""
+        return values
+
+    def reduce(self, rows: Array, first: Counts, counts: Counts, how: Literal["sum", "max"]) -> Array:
+        """Reduce each run of `counts[i]` rows from `first[i]`. The runs ascend and do not overlap."""
+        operation = np.add if how == "sum" else np.maximum
+        reduced = np.empty((len(first), rows.shape[1]), np.float32)
+        for index, (start, count) in enumerate(zip(first.tolist(), counts.tolist(), strict=True)):
+            operation.reduce(rows[start : start + count], axis=0, out=reduced[index])
+        return reduced
+
+    def erf(self, values: Array) -> Array:
+        return np.vectorize(math.erf, otypes=[np.float32])(values)
+
+
+NUMPY = Arrays()
+
+ACTIVATIONS: dict[str, Callable[[Array, Arrays], Array]] = {
+    "Identity": lambda x, arrays: x,
+    "Tanh": lambda x, arrays: arrays.xp.tanh(x),
+    "ReLU": lambda x, arrays: x.clip(min=0),
+    "GELU": lambda x, arrays: x * (1 + arrays.erf(x / math.sqrt(2))) / 2,
+    "Sigmoid": lambda x, arrays: 1 / (1 + arrays.xp.exp(-x)),
+    "SiLU": lambda x, arrays: x / (1 + arrays.xp.exp(-x)),
+}
+
+
+@dataclass(frozen=True)
+class Step:
+    """One operation on pooled vectors."""
+
+    kind: Literal["dense", "layer_norm", "normalize", "cut"]
+    width: int  # of its result
+    weights: dict[str, Array] = field(default_factory=dict)
+    activation: str = "Identity"
+    residual: bool = False
+
+    def apply(self, x: Array, arrays: Arrays) -> Array:
+        weights = self.weights
+        if self.kind == "cut":
+            return x[:, : self.width]
+        if self.kind == "normalize":
+            return x / arrays.xp.sqrt((x * x).sum(-1))[:, None].clip(min=1e-12)
+        if self.kind == "layer_norm":
+            x = x - x.mean(-1)[:, None]
+            deviation = arrays.xp.sqrt((x * x).mean(-1) + 1e-5)[:, None]
+            return x / deviation * weights["norm.weight"] + weights["norm.bias"]
+        y = x @ weights["linear.weight"].T + weights.get("linear.bias", 0)
+        y = ACTIVATIONS[self.activation](y, arrays)
+        if self.residual:
+            y = y + (x @ weights["residual.weight"].T if "residual.weight" in weights else x)
+        return y
+
+
+@dataclass(frozen=True)
+class Head:
+    """A text whose pooled vector is not finite or is all zeros gets a row of NaN, which no step can hide."""
+
+    modes: tuple[str, ...]  # none when an ONNX graph does the pooling
+    pooled_width: int
+    steps: tuple[Step, ...] = ()
+    include_prompt: bool = True
+    arrays: Arrays = NUMPY
+
+    @property
+    def dimensions(self) -> int:
+        return self.steps[-1].width if self.steps else self.pooled_width
+
+    def on(self, arrays: Arrays) -> "Head":
+        """The same head, for another library's arrays."""
+        steps = tuple(
+            replace(step, weights={name: arrays.put(values) for name, values in step.weights.items()})
+            for step in self.steps
+        )
+        return replace(self, steps=steps, arrays=arrays)
+
+    def from_padded(self, hidden: Array, lengths: Sequence[int], prompt_tokens: Sequence[int]) -> Array:
+        """`hidden` is [texts, longest, width], padded on the right. What the padding holds is never read."""
+        texts, longest, width = hidden.shape
+        return self._from_rows(hidden.reshape(-1, width), np.arange(texts) * longest, lengths, prompt_tokens)
+
+    def from_packed(self, hidden: Array, lengths: Sequence[int], prompt_tokens: Sequence[int]) -> Array:
+        """`hidden` is [tokens, width]: one text after another."""
+        return self._from_rows(hidden, np.cumsum(lengths) - lengths, lengths, prompt_tokens)
+
+    def from_pooled(self, pooled: Array) -> Array:
+        """`pooled` is [texts, pooled_width]."""
+        xp = self.arrays.xp
+        vectors = pooled = xp.asarray(pooled, dtype=xp.float32)
+        sound = xp.isfinite(pooled).all(-1) & (pooled != 0).any(-1)
+        with np.errstate(all="ignore"):
+            for step in self.steps:
+                vectors = step.apply(vectors, self.arrays)
+        return xp.where(sound[:, None], vectors, math.nan)
+
+    def _from_rows(
+        self, rows: Array, starts: Counts, lengths: Sequence[int], prompt_tokens: Sequence[int]
+    ) -> Array:
+        xp, put = self.arrays.xp, self.arrays.put
+        skipped = np.zeros(len(lengths), np.int64) if self.include_prompt else np.asarray(prompt_tokens)
+        counts = np.asarray(lengths) - skipped
+        empty = counts < 1
+        skipped, counts = np.where(empty, 0, skipped), np.maximum(counts, 1)
+        with np.errstate(all="ignore"):
+            parts = [self._pool(mode, rows, starts, skipped, counts) for mode in self.modes]
+        pooled = parts[0] if len(parts) == 1 else xp.concatenate(parts, -1)
+        if empty.any():
+            pooled = xp.where(put(empty[:, None]), math.nan, pooled)
+        return self.from_pooled(pooled)
+
+    def _pool(self, mode: str, rows: Array, starts: Counts, skipped: Counts, counts: Counts) -> Array:
+        xp, put, reduce = self.arrays.xp, self.arrays.put, self.arrays.reduce
+        first = starts + skipped
+        if mode in ("cls", "lasttoken"):
+            return xp.asarray(rows[put(first if mode == "cls" else first + counts - 1)], dtype=xp.float32)
+        rows = xp.asarray(rows, dtype=xp.float32)  # a sum of float16 overflows
+        if mode == "max":
+            return reduce(rows, first, counts, "max")
+        divisor: NDArray[Any] = counts
+        if mode == "mean_sqrt_len_tokens":
+            divisor = np.sqrt(counts)
+        elif mode == "weightedmean":  # a token weighs its place in the text, counted from 1
+            places = np.arange(1, len(rows) + 1) - np.repeat(starts, np.diff(starts, append=len(rows)))
+            rows = rows * put(places.astype(np.float32)[:, None])
+            divisor = counts * (2 * skipped + counts + 1) / 2
+        return reduce(rows, first, counts, "sum") / put(divisor.astype(np.float32)[:, None])

@@ -1,0 +1,119 @@
+"""Finds a model: in a folder, on the hub, or in the hub's cache when the hub cannot be asked."""
+
+import logging
+import re
+from functools import partial
+from pathlib import Path
+
+from embedstream.errors import ModelError, SettingsError
+from embedstream.model.cache import Cache, hub_cache, write_if_possible
+from embedstream.model.files import Files, first_line, list_folder
+from embedstream.settings import ModelSettings
+
+log = logging.getLogger(__name__)
+
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+_HUB_TIMEOUT_SECONDS = 15
+
+
+def find_files(settings: ModelSettings, cache: Cache) -> Files:
+    folder = Path(settings.model).expanduser()
+    if settings.model and folder.is_dir():
+        if settings.revision:
+            raise SettingsError(f"--revision is for hub models, and {folder} is a folder. Leave it out.")
+        return Files(settings.model, folder, list_folder(folder))
+    if folder.is_file():
+        raise ModelError(
+            f"--model {settings.model} is a file.\n"
+            "Give the folder that holds config.json; --onnx-file picks an ONNX file within it."
+        )
+    if not _HUB_ID.fullmatch(settings.model):
+        raise ModelError(
+            f"--model {settings.model!r} is neither a folder that exists nor a hub id.\n"
+            "Check the path, or give an id such as sentence-transformers/all-MiniLM-L6-v2."
+        )
+    return _find_on_hub(settings.model, settings.revision or "main", cache)
+
+
+def _find_on_hub(model: str, revision: str, cache: Cache) -> Files:
+    from huggingface_hub import HfApi, constants
+
+    store = hub_cache() / f"models--{model.replace('/', '--')}"
+    ref = store / "refs" / revision
+    commit = _cached_commit(ref, revision)
+    # The list of all files tells one that the model lacks from one that was never downloaded.
+    names = cache.get("listings", [model, commit])
+    if commit != revision or names is None:
+        try:
+            found = HfApi().model_info(model, revision=revision, timeout=_HUB_TIMEOUT_SECONDS)
+        except Exception as error:
+            if commit is None or not (store / "snapshots" / commit).is_dir():
+                raise _explain(error, model, revision) from None
+            if not constants.HF_HUB_OFFLINE:
+                log.warning("Using the cached copy of %s. The hub: %s", model, first_line(error))
+            names = names or list_folder(store / "snapshots" / commit)
+        else:
+            if found.sha not in (commit, revision):
+                write_if_possible(ref, str(found.sha).encode())
+            commit, names = found.sha, [file.rfilename for file in found.siblings or []]
+            cache.put("listings", [model, commit], names)
+    assert commit is not None
+    return Files(model, store / "snapshots" / commit, frozenset(names), partial(_download, model, commit))
+
+
+def _cached_commit(ref: Path, revision: str) -> str | None:
+    if _COMMIT.fullmatch(revision):
+        return revision
+    try:
+        return ref.read_text().strip() or None
+    except OSError:
+        return None
+
+
+def _download(model: str, commit: str, name: str) -> None:
+    from huggingface_hub import hf_hub_download
+
+    log.log(logging.DEBUG if name.endswith(".json") else logging.INFO, "Downloading %s of %s", name, model)
+    try:
+        hf_hub_download(model, name, revision=commit, cache_dir=hub_cache())
+    except Exception as error:
+        raise _explain(error, model, commit, name) from None
+
+
+def _explain(error: Exception, model: str, revision: str, file: str | None = None) -> ModelError:
+    from huggingface_hub import constants, errors
+
+    # A refused download comes wrapped in "not in the cache".
+    if isinstance(error, errors.LocalEntryNotFoundError) and isinstance(error.__cause__, Exception):
+        error = error.__cause__
+    wanted = f"{file} of {model}" if file else model
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    if isinstance(error, errors.GatedRepoError):
+        return ModelError(
+            f"{model} is gated: the hub gives its files only to accounts that accepted its terms.\n"
+            f"Accept them at {constants.ENDPOINT}/{model}, and set HF_TOKEN to that account's token."
+        )
+    if isinstance(error, errors.RevisionNotFoundError):
+        return ModelError(
+            f"{model} has no revision {revision!r}.\nGive --revision one of its branches, tags or commits."
+        )
+    if status in (401, 403, 404):
+        return ModelError(
+            f"{wanted} is not a folder here, and the hub does not have it or will not show it (HTTP {status}).\n"
+            "Check the spelling of --model. For a private model, set HF_TOKEN."
+        )
+    if constants.HF_HUB_OFFLINE:
+        return ModelError(
+            f"{wanted} is not in the cache at {hub_cache()}, and HF_HUB_OFFLINE is set.\n"
+            "Start once without HF_HUB_OFFLINE, or give --model a folder."
+        )
+    if isinstance(error, OSError) and error.errno and (error.filename or "space" in str(error)):
+        return ModelError(
+            f"{wanted} cannot be saved in the cache at {hub_cache()}: {error.strerror}.\n"
+            "Set HF_HOME to a folder that is writable and has room, or give --model a folder."
+        )
+    return ModelError(
+        f"{wanted} is not in the cache, and the hub at {constants.ENDPOINT} cannot be reached: "
+        f"{first_line(error)}.\nCheck the network and HTTPS_PROXY, or give --model a folder."
+    )

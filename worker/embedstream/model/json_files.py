@@ -1,0 +1,84 @@
+"""Reads a model's JSON files. A value of the wrong type, or a key that nobody took, is an error."""
+
+import codecs
+import json
+from pathlib import Path
+from typing import Any, TypeVar
+
+from embedstream.errors import ModelError
+from embedstream.model.files import Files
+
+T = TypeVar("T")
+
+_KINDS = {bool: "true or false", int: "a whole number", str: "a string", dict: "an object", list: "a list"}
+
+
+def read_json(files: Files, name: str, kind: type[T], *, plain_utf8: bool = False) -> T:
+    """`plain_utf8` is for files that transformers reads too: it takes no other encoding."""
+    path = files.fetch(name)
+    content = path.read_bytes()
+    if plain_utf8 and (content.startswith(codecs.BOM_UTF8) or b"\0" in content[:4]):
+        raise ModelError(f"{path} has a byte-order mark or is UTF-16.\nSave it as plain UTF-8.")
+    try:
+        value = json.loads(content)
+    except UnicodeDecodeError as error:
+        raise ModelError(f"{path} is not UTF-8, at byte {error.start}.\nSave it as UTF-8.") from None
+    except (ValueError, RecursionError) as error:
+        raise files.damaged(name, f"is not valid JSON: {error}") from None
+    if not isinstance(value, kind):
+        raise files.damaged(name, f"should hold {_KINDS[kind]}")
+    return value
+
+
+class Options:
+    """One JSON object, whose keys are taken one by one. Null counts as left out."""
+
+    def __init__(self, path: Path, values: dict[str, Any]) -> None:
+        self.path = path
+        self._left = {key: value for key, value in values.items() if value is not None}
+
+    @classmethod
+    def read(cls, files: Files, name: str, *, required: bool = False) -> "Options":
+        return cls(files.root / name, read_json(files, name, dict) if required or name in files else {})
+
+    def take(self, key: str, kind: type[T]) -> T | None:
+        value = self._left.pop(key, None)
+        if value is not None and type(value) is not kind:
+            raise self.wrong(key, value, _KINDS[kind])
+        return value
+
+    def take_any(self, key: str) -> Any:
+        return self._left.pop(key, None)
+
+    def take_count(self, key: str) -> int | None:
+        value = self.take(key, int)
+        if value is not None and value < 1:
+            raise self.wrong(key, value, "1 or more")
+        return value
+
+    def allow_only(self, key: str, *implemented: Any) -> None:
+        value = self.take_any(key)
+        if value is not None and value not in implemented:
+            raise self.not_implemented(f"{key} = {_show(value)}")
+
+    def ignore(self, *keys: str) -> None:
+        """For keys that have no bearing on a vector."""
+        for key in keys:
+            self.take_any(key)
+
+    def refuse_the_rest(self) -> None:
+        if self._left:
+            raise self.not_implemented(", ".join(f"the setting {key!r}" for key in list(self._left)[:5]))
+
+    def wrong(self, key: str, value: Any, expected: str) -> ModelError:
+        return ModelError(f"{self.path}: {key} is {_show(value)}.\nIt must be {expected}.")
+
+    def not_implemented(self, what: str) -> ModelError:
+        return ModelError(
+            f"{self.path} asks for {what}, which embedstream does not implement.\n"
+            "Ignoring it could give wrong vectors. Choose another model, or remove it from a copy of this one."
+        )
+
+
+def _show(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)[:200]

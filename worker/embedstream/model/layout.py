@@ -1,0 +1,186 @@
+"""Reads what a sentence-transformers folder asks for. What is not implemented is refused by name."""
+
+import posixpath
+from dataclasses import dataclass, field
+
+from embedstream.errors import ModelError
+from embedstream.model.files import Files
+from embedstream.model.head import ACTIVATIONS, POOLING_MODES, Array, Step
+from embedstream.model.json_files import Options, read_json
+from embedstream.model.weights import find_checkpoint, read_tensors
+
+_OLD_POOLING_KEYS = (
+    "pooling_mode_cls_token",
+    "pooling_mode_max_tokens",
+    "pooling_mode_mean_tokens",
+    "pooling_mode_mean_sqrt_len_tokens",
+    "pooling_mode_weightedmean_tokens",
+    "pooling_mode_lasttoken",
+)
+_TRANSFORMER_OPTIONS = tuple(
+    f"sentence_{family}_config.json"
+    for family in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
+)
+_LIBRARY_ARGUMENTS = (
+    *("model_args", "tokenizer_args", "config_args"),
+    *("model_kwargs", "processor_kwargs", "config_kwargs", "processing_kwargs"),
+)
+_TEXT_ONLY = {"text": {"method": "forward", "method_output_name": "last_hidden_state"}}
+
+
+@dataclass
+class Layout:
+    folder: str = ""  # of the transformer, within the model
+    max_tokens: int | None = None
+    lower_case: bool = False
+    modes: tuple[str, ...] = ()
+    include_prompt: bool = True
+    token_width: int | None = None
+    after_pooling: list[tuple[str, str]] = field(default_factory=list)  # each module's class and folder
+    # sentence-transformers gives every model these two names.
+    prompts: dict[str, str] = field(default_factory=lambda: {"query": "", "document": ""})
+    default_prompt_name: str | None = None
+    truncate_dim: int | None = None
+
+
+def read_layout(files: Files) -> Layout:
+    layout = Layout()
+    _read_model_options(Options.read(files, "config_sentence_transformers.json"), layout)
+    if "modules.json" in files:
+        _read_modules(files, layout)
+    elif "1_Pooling/config.json" in files:
+        raise files.damaged("modules.json", "is missing, so it is not known what follows the pooling")
+    names = [posixpath.join(layout.folder, name) for name in _TRANSFORMER_OPTIONS]
+    _read_transformer_options(Options.read(files, next((n for n in names if n in files), names[0])), layout)
+    if (adapter := posixpath.join(layout.folder, "adapter_config.json")) in files:
+        raise ModelError(
+            f"{files.root / adapter} describes a PEFT adapter, which embedstream does not implement.\n"
+            "Merge the adapter into its base model (merge_and_unload), and save that."
+        )
+    return layout
+
+
+def read_steps(files: Files, layout: Layout, width: int) -> list[Step]:
+    """The modules after the pooling, with their weights. `width` is the pooled vector's."""
+    steps = []
+    for kind, folder in layout.after_pooling:
+        options = Options.read(files, posixpath.join(folder, "config.json"), required=kind != "Normalize")
+        options.allow_only("module_input_name", "sentence_embedding")
+        options.allow_only("module_output_name", "sentence_embedding")
+        if kind == "Dense":
+            step = _read_dense(files, folder, options, width)
+        elif kind == "LayerNorm":
+            options.ignore("dimension")
+            shapes: dict[str, tuple[int, ...]] = {"norm.weight": (width,), "norm.bias": (width,)}
+            step = Step("layer_norm", width, _read_weights(files, folder, shapes))
+        else:
+            step = Step("normalize", width)
+        options.refuse_the_rest()
+        steps.append(step)
+        width = step.width
+    return steps
+
+
+def _read_modules(files: Files, layout: Layout) -> None:
+    path = files.root / "modules.json"
+    entries = read_json(files, "modules.json", list)
+    if not entries or not all(isinstance(entry, dict) for entry in entries):
+        raise files.damaged("modules.json", "should hold a list of modules")
+    seen: list[str] = []
+    for entry in entries:
+        module = Options(path, entry)
+        module.ignore("idx", "name")
+        module.allow_only("kwargs", [])
+        reference, folder = module.take("type", str), module.take("path", str)
+        if reference is None or folder is None:
+            raise files.damaged("modules.json", "has a module without a type or a path")
+        module.refuse_the_rest()
+        folder = "" if folder in ("", ".") else posixpath.normpath(folder)
+        kind = reference.rpartition(".")[2] if reference.startswith("sentence_transformers.") else ""
+        if kind == "Dropout":  # does nothing outside training
+            continue
+        if kind == "Transformer" and not seen:
+            layout.folder = folder
+        elif kind == "Pooling" and seen == ["Transformer"]:
+            _read_pooling(Options.read(files, posixpath.join(folder, "config.json"), required=True), layout)
+        elif kind in ("Dense", "LayerNorm", "Normalize") and "Pooling" in seen:
+            layout.after_pooling.append((kind, folder))
+        else:
+            raise module.not_implemented(f"the module {reference} at place {len(seen)}")
+        seen.append(kind)
+
+
+def _read_model_options(options: Options, layout: Layout) -> None:
+    options.ignore("__version__", "similarity_fn_name", "requirements")
+    options.allow_only("model_type", "SentenceTransformer")
+    for name, prompt in (options.take("prompts", dict) or {}).items():
+        if not isinstance(prompt, str | None):
+            raise options.wrong(f"the prompt {name!r}", prompt, "a string")
+        layout.prompts[name] = prompt or ""
+    layout.default_prompt_name = default = options.take("default_prompt_name", str)
+    if default is not None and default not in layout.prompts:
+        raise options.wrong("default_prompt_name", default, f"one of: {', '.join(layout.prompts)}")
+    layout.truncate_dim = options.take_count("truncate_dim")
+    options.refuse_the_rest()
+
+
+def _read_transformer_options(options: Options, layout: Layout) -> None:
+    layout.max_tokens = options.take_count("max_seq_length")
+    layout.lower_case = bool(options.take("do_lower_case", bool))
+    options.ignore("unpad_inputs")
+    options.allow_only("transformer_task", "feature-extraction")
+    options.allow_only("modality_config", _TEXT_ONLY)
+    options.allow_only("module_output_name", "token_embeddings")
+    for key in _LIBRARY_ARGUMENTS:
+        arguments = options.take(key, dict) or {}
+        arguments.pop("trust_remote_code", None)  # not the model's to decide
+        if arguments:
+            raise options.not_implemented(f"{key} with {', '.join(arguments)}")
+    options.refuse_the_rest()
+
+
+def _read_pooling(options: Options, layout: Layout) -> None:
+    widths = [options.take_count(key) for key in ("embedding_dimension", "word_embedding_dimension")]
+    layout.token_width = widths[0] or widths[1]
+    old = [
+        mode for key, mode in zip(_OLD_POOLING_KEYS, POOLING_MODES, strict=True) if options.take(key, bool)
+    ]
+    new = options.take_any("pooling_mode")
+    modes = (old or ["mean"]) if new is None else new if new and isinstance(new, list) else [new]
+    for mode in modes:
+        if mode not in POOLING_MODES:
+            raise options.not_implemented(f"the pooling mode {mode!r}")
+    layout.modes = tuple(modes)
+    layout.include_prompt = options.take("include_prompt", bool) is not False
+    options.refuse_the_rest()
+
+
+def _read_dense(files: Files, folder: str, options: Options, width: int) -> Step:
+    inputs, outputs = options.take_count("in_features"), options.take_count("out_features")
+    if inputs != width:
+        raise options.wrong("in_features", inputs, f"{width}, the width that the pooling gives it")
+    if outputs is None:
+        raise options.wrong("out_features", outputs, "a whole number")
+    reference = options.take("activation_function", str) or "torch.nn.Tanh"
+    activation = reference.rpartition(".")[2]
+    if not reference.startswith("torch.nn.") or activation not in ACTIVATIONS:
+        raise options.not_implemented(f"the activation {reference}")
+    residual = bool(options.take("use_residual", bool))
+    shapes: dict[str, tuple[int, ...]] = {"linear.weight": (outputs, width)}
+    if options.take("bias", bool) is not False:
+        shapes["linear.bias"] = (outputs,)
+    if residual and outputs != width:
+        shapes["residual.weight"] = (outputs, width)
+    return Step("dense", outputs, _read_weights(files, folder, shapes), activation, residual)
+
+
+def _read_weights(files: Files, folder: str, shapes: dict[str, tuple[int, ...]]) -> dict[str, Array]:
+    name = find_checkpoint(files, folder) or posixpath.join(folder, "model.safetensors")
+    tensors = read_tensors(files, name)
+    found = {key: tensor.shape for key, tensor in tensors.items()}
+    if found != shapes:
+        raise files.damaged(name, f"holds {str(found)[:200]}, and its config.json asks for {shapes}")
+    try:
+        return {key: tensor.as_float32() for key, tensor in tensors.items()}
+    except (KeyError, ValueError):
+        raise files.damaged(name, "does not hold floating-point weights") from None

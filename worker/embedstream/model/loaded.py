@@ -1,0 +1,215 @@
+"""A model's small files, read and combined with the settings. Weights wait until a backend asks."""
+
+import posixpath
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from embedstream.errors import BadMessage, ModelError, Reason, SettingsError
+from embedstream.model.architecture import read_architecture
+from embedstream.model.cache import Cache, cache_folder
+from embedstream.model.fingerprint import checkpoint_digest, fingerprint, graph_digest
+from embedstream.model.head import POOLING_MODES, Head, Step
+from embedstream.model.hub import find_files
+from embedstream.model.json_files import read_json
+from embedstream.model.layout import read_layout, read_steps
+from embedstream.model.onnx_files import OnnxFiles, choose_graph, fetch_graph
+from embedstream.model.tokenizer import Tokenizer
+from embedstream.model.tokenizer_source import load_tokenizer_source
+from embedstream.model.weights import find_checkpoint, shards_of
+from embedstream.settings import ModelSettings
+
+_POOLING_FLAGS = dict(
+    zip(("cls", "max", "mean", "mean-sqrt-len", "weighted-mean", "last-token"), POOLING_MODES, strict=True)
+)
+
+
+class Model:
+    def __init__(self, settings: ModelSettings) -> None:
+        self.name = settings.model
+        self.cache_dir = cache_folder(settings)
+        self._settings = settings
+        self._cache = Cache(self.cache_dir)
+        self._asked_modes = _pooling_modes(settings.pooling)
+        self._files = files = find_files(settings, self._cache)
+        self._layout = layout = read_layout(files)
+
+        config_name = posixpath.join(layout.folder, "config.json")
+        if config_name not in files:
+            raise ModelError(
+                f"{files.root / config_name} is missing, so {self.name} is not a transformers model.\n"
+                "Give --model the folder or hub id that holds config.json, the tokenizer and the weights."
+            )
+        self.config: dict[str, Any] = read_json(files, config_name, dict, plain_utf8=True)
+        self.architecture = read_architecture(files.root / config_name, self.config)
+
+        self._checkpoint = find_checkpoint(files, layout.folder)
+        self.has_torch_weights = self._checkpoint is not None
+        self.onnx_files = tuple(sorted(name for name in files.names if name.endswith(".onnx")))
+        if not self.has_torch_weights and not self.onnx_files:
+            raise self._no_checkpoint()
+
+        self._tokenizer_source = load_tokenizer_source(
+            files,
+            layout.folder,
+            self._cache,
+            lower_case=layout.lower_case,
+            rows=self.architecture.vocabulary_size,
+            trust_remote_code=settings.trust_remote_code,
+        )
+        self.max_tokens = self._choose_max_tokens()
+        self.tokenizer = Tokenizer(self._tokenizer_source, self.max_tokens)
+        self._default_prompt = self._choose_default_prompt()
+        self._crowding_prompts = {n for n, p in layout.prompts.items() if self.tokenizer.room_after(p) < 1}
+
+        self.has_pooling = bool(self._asked_modes or layout.modes)
+        self._head = self._build_head() if self.has_pooling else None
+
+    def prompt_for(self, prompt_name: str | None) -> str:
+        if prompt_name is None:
+            return self._default_prompt
+        if prompt_name not in self._layout.prompts:
+            known = ", ".join(self._layout.prompts)
+            raise BadMessage(Reason.UNKNOWN_PROMPT, f"no prompt {prompt_name[:80]!r}; the model has: {known}")
+        if prompt_name in self._crowding_prompts:
+            detail = f"the prompt {prompt_name!r} leaves no room for a text in {self.max_tokens} tokens"
+            raise BadMessage(Reason.TOO_LONG, detail)
+        return self._layout.prompts[prompt_name]
+
+    @property
+    def head(self) -> Head:
+        """For hidden states. Pooling is never guessed: this raises if neither the model nor a flag says."""
+        if self._head is None:
+            raise ModelError(
+                f"{self.name} does not say how to pool its tokens: it has no modules.json with a Pooling.\n"
+                f"Look it up in the model's card, and give the flag: likely --pooling "
+                f"{self.architecture.likely_pooling}.\nAdd --normalize if its vectors should have length 1."
+            )
+        return self._head
+
+    def head_after_graph(self, sample: NDArray[Any]) -> Head:
+        """For an ONNX graph's ready sentence vectors. A few of them, [texts, width], show if it normalizes."""
+        width = sample.shape[1]
+        normalized = np.allclose(np.linalg.norm(sample.astype(np.float32), axis=1), 1, atol=2e-3)
+        if normalized and self._settings.normalize is False:
+            raise SettingsError(
+                f"--no-normalize cannot be followed: the ONNX graph of {self.name} normalizes its output.\n"
+                "Leave it out, or give --pooling to pool the graph's token output instead."
+            )
+        return Head((), width, self._finish([Step("normalize", width)] if normalized else [], width))
+
+    def fetch_torch(self) -> Path:
+        """Download and check the checkpoint. Gives the folder for transformers to load."""
+        _ = self.weights_digest
+        return self._files.root / self._layout.folder
+
+    def fetch_onnx(self) -> OnnxFiles:
+        """Download and check the model's own graph, `--onnx-file` or the float32 one, with its data."""
+        return fetch_graph(self._files, choose_graph(self.name, self.onnx_files, self._settings.onnx_file))
+
+    @cached_property
+    def weights_digest(self) -> str:
+        """Of the checkpoint, which is downloaded and checked if it was not yet."""
+        if self._checkpoint is None:
+            raise self._no_checkpoint()
+        return checkpoint_digest(self._files, shards_of(self._files, self._checkpoint), self._cache)
+
+    def fingerprint(self, graph: OnnxFiles | None = None, head: Head | None = None) -> str:
+        """Of the checkpoint and of our own export of it, or else of a `graph` that came with the model."""
+        head = head or self.head
+        weights = graph_digest(graph, self._cache) if graph else self.weights_digest
+        return fingerprint(weights, self._tokenizer_source.digest, head)
+
+    def _no_checkpoint(self) -> ModelError:
+        if self.onnx_files:
+            return ModelError(
+                f"{self.name} has only ONNX weights, and these settings need model.safetensors.\n"
+                "Use --backend onnx with its own file, or give --model the model that it was exported from."
+            )
+        name = posixpath.join(self._layout.folder, "model.safetensors")
+        return self._files.damaged(
+            name, "is missing, and there is no shard index, pickle or ONNX file either"
+        )
+
+    def _choose_max_tokens(self) -> int:
+        asked, declared, most = (
+            self._settings.max_tokens,
+            self._layout.max_tokens,
+            self.architecture.most_tokens,
+        )
+        if most and declared and self.architecture.rotary:
+            most = max(most, declared)
+        if asked and most and asked > most:
+            raise SettingsError(
+                f"--max-tokens is {asked}, and {self.name} can take {most}. Give that or less."
+            )
+        limits = [limit for limit in (asked or declared or self._tokenizer_source.max_tokens, most) if limit]
+        if not limits:
+            raise ModelError(f"{self.name} does not say how long a text it takes.\nGive --max-tokens.")
+        return min(limits)
+
+    def _choose_default_prompt(self) -> str:
+        prompts = self._layout.prompts
+        name = self._settings.prompt_name
+        if name is not None and name not in prompts:
+            raise SettingsError(
+                f"--prompt-name is {name!r}, and {self.name} has only: {', '.join(prompts)}.\n"
+                "Give one of those, or the prompt's text as --prompt."
+            )
+        name = self._layout.default_prompt_name if name is None else name
+        prompt = self._settings.prompt
+        if prompt is None:
+            prompt = "" if name is None else prompts[name]
+        if (room := self.tokenizer.room_after(prompt)) < 1:
+            raise SettingsError(
+                f"The prompt and the special tokens take {self.max_tokens - room} tokens, which leaves no room "
+                f"for a text in {self.max_tokens}.\nRaise --max-tokens, or shorten the prompt."
+            )
+        return prompt
+
+    def _build_head(self) -> Head:
+        modes = self._asked_modes or self._layout.modes
+        token_width = self._layout.token_width or self.architecture.width
+        if token_width is None:
+            raise ModelError(
+                f"config.json of {self.name} gives no hidden_size.\nAdd it to a copy of the model."
+            )
+        width = token_width * len(modes)
+        steps = self._finish(read_steps(self._files, self._layout, width), width)
+        return Head(modes, width, steps, self._layout.include_prompt)
+
+    def _finish(self, steps: list[Step], pooled_width: int) -> tuple[Step, ...]:
+        """Apply the flags. Those that ask for what the model does anyway change nothing, nor the fingerprint."""
+        normalize, dimensions = self._settings.normalize, self._settings.dimensions
+        width = steps[-1].width if steps else pooled_width
+        if dimensions and dimensions > width:
+            raise SettingsError(
+                f"--dimensions is {dimensions}, and {self.name} gives {width}. Give that or less."
+            )
+        while normalize is False and steps and steps[-1].kind == "normalize":
+            steps.pop()
+        normalized = bool(steps) and steps[-1].kind == "normalize"
+        kept = min(width, dimensions or self._layout.truncate_dim or width)
+        # sentence-transformers does not normalize again after a model's own truncate_dim.
+        if normalize or (normalized and dimensions):
+            steps = steps[:-1] if normalized else steps
+            return (*steps, *([Step("cut", kept)] if kept < width else []), Step("normalize", kept))
+        return (*steps, *([Step("cut", kept)] if kept < width else []))
+
+
+def load_model(settings: ModelSettings) -> Model:
+    return Model(settings)
+
+
+def _pooling_modes(flag: str | None) -> tuple[str, ...]:
+    if flag is None:
+        return ()
+    modes = tuple(
+        _POOLING_FLAGS.get(name.strip().replace("_", "-"), name.strip()) for name in flag.split(",")
+    )
+    if not set(modes) <= set(POOLING_MODES):
+        raise SettingsError(f"--pooling is {flag!r}. Give one of: {', '.join(_POOLING_FLAGS)}.")
+    return modes

@@ -1,0 +1,158 @@
+"""Has transformers build the tokenizer once, and caches it: importing transformers takes seconds.
+
+tokenizer.json alone will not do, because transformers rebuilds some tokenizers from code.
+"""
+
+import hashlib
+import importlib.metadata
+import json
+import posixpath
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import tokenizers
+
+from embedstream.errors import ModelError
+from embedstream.model.cache import Cache, digest_of
+from embedstream.model.files import Files, first_line
+from embedstream.model.json_files import read_json
+
+_CACHE_FORMAT = 1
+_OPTION_FILES = ("config.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+_VOCABULARY_FILES = (
+    *("vocab.txt", "vocab.json", "merges.txt"),
+    *("sentencepiece.bpe.model", "spiece.model", "spm.model", "tokenizer.model"),
+)
+_NO_LIMIT = 10**9  # transformers writes 1e30 for none
+
+# Part of every fingerprint: never change these.
+_SAMPLES = (
+    "The quick brown Fox, JUMPING over 1234567 unbelievably lazy dogs; it's done.",
+    "Café naïve Straße ﬁn Привет 你好世界 🙂",
+    "two  spaces\tand\na line",
+)
+
+
+@dataclass(frozen=True)
+class TokenizerSource:
+    definition: str  # for `tokenizers.Tokenizer.from_str`
+    digest: str
+    max_tokens: int | None
+    special_ids: list[int]
+    specials_before: int  # how many special tokens open every text
+    specials_after: int
+    truncates_left: bool
+    splits_special_tokens: bool
+
+    def build(self) -> Any:
+        tokenizer = tokenizers.Tokenizer.from_str(self.definition)
+        tokenizer.encode_special_tokens = self.splits_special_tokens
+        return tokenizer
+
+
+def load_tokenizer_source(
+    files: Files, folder: str, cache: Cache, *, lower_case: bool, rows: int | None, trust_remote_code: bool
+) -> TokenizerSource:
+    """`rows` is how many tokens the model has embeddings for."""
+    names = _file_names(files, folder, trust_remote_code)
+    hashes = {posixpath.basename(n): hashlib.sha256(files.fetch(n).read_bytes()).hexdigest() for n in names}
+    versions = [importlib.metadata.version("transformers"), tokenizers.__version__]
+    key = [_CACHE_FORMAT, versions, hashes, lower_case, trust_remote_code]
+    if cached := cache.get("tokenizers", key):
+        return TokenizerSource(**cached)
+    for name in names:
+        if name.endswith(".json"):
+            read_json(files, name, dict, plain_utf8=True)
+    source = _describe(files, _build(files, folder, trust_remote_code), lower_case, rows)
+    cache.put("tokenizers", key, asdict(source))
+    return source
+
+
+def _file_names(files: Files, folder: str, trust_remote_code: bool) -> list[str]:
+    def present(*names: str) -> list[str]:
+        return [path for name in names if (path := posixpath.join(folder, name)) in files]
+
+    vocabulary = present("tokenizer.json") or present(*_VOCABULARY_FILES)
+    if not vocabulary:  # transformers would build one that knows no words
+        raise files.damaged(posixpath.join(folder, "tokenizer.json"), "is missing, and so is any vocabulary")
+    code = sorted(name for name in files.names if name.endswith(".py")) if trust_remote_code else []
+    return vocabulary + present(*_OPTION_FILES) + code
+
+
+def _build(files: Files, folder: str, trust_remote_code: bool) -> Any:
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    try:
+        built = transformers.AutoTokenizer.from_pretrained(
+            files.root / folder, trust_remote_code=trust_remote_code
+        )
+    except Exception as error:
+        if "trust_remote_code" in str(error) and not trust_remote_code:
+            raise needs_trust(files.model) from None
+        raise ModelError(
+            f"The tokenizer in {files.root / folder} cannot be loaded: {first_line(error)}.\n"
+            "Download tokenizer.json and tokenizer_config.json again, or upgrade transformers."
+        ) from None
+    return built
+
+
+def needs_trust(model: str) -> ModelError:
+    return ModelError(
+        f"{model} comes with its own Python code (auto_map in its configuration), and needs it.\n"
+        "Read that code, then add --trust-remote-code; for a hub model, pin it with --revision."
+    )
+
+
+def _describe(files: Files, built: Any, lower_case: bool, rows: int | None) -> TokenizerSource:
+    backend = getattr(built, "backend_tokenizer", None)
+    if backend is None or not _runs_without_python(built, backend):
+        raise ModelError(
+            f"{files.model} uses {type(built).__name__}, which embedstream does not implement: "
+            "it does more than the tokenizers library can.\nChoose another model."
+        )
+    if lower_case:
+        _add_lower_casing(backend)
+    definition = json.loads(backend.to_str())
+    if rows is not None:
+        if (words := backend.get_vocab_size(with_added_tokens=False)) > rows:
+            raise ModelError(
+                f"The tokenizer of {files.model} has {words:,} tokens, and config.json has room for {rows:,}.\n"
+                "They are from different models: download both again."
+            )
+        # A text that spells a token with no embedding would crash the model. Such a text stays plain text.
+        definition["added_tokens"] = [token for token in definition["added_tokens"] if token["id"] < rows]
+    samples = [backend.encode(text) for text in _SAMPLES]
+    from_text = [sequence is not None for sequence in samples[0].sequence_ids]
+    if not any(from_text):
+        raise files.damaged("tokenizer.json", "gives no tokens for plain text")
+    limit = built.model_max_length
+    return TokenizerSource(
+        definition=json.dumps(definition, ensure_ascii=False),
+        # What it does, not how it is written down: that changes with each release of the libraries.
+        digest=digest_of([backend.get_vocab(), [sample.ids for sample in samples]]),
+        max_tokens=int(limit) if isinstance(limit, int | float) and 0 < limit < _NO_LIMIT else None,
+        special_ids=list(built.all_special_ids),
+        specials_before=from_text.index(True),
+        specials_after=from_text[::-1].index(True),
+        truncates_left=built.truncation_side == "left",
+        splits_special_tokens=bool(backend.encode_special_tokens),
+    )
+
+
+def _runs_without_python(built: Any, backend: Any) -> bool:
+    expected = built(list(_SAMPLES))
+    backend.no_padding()
+    backend.no_truncation()
+    one_token_type = not any(any(types) for types in expected.get("token_type_ids", []))
+    return one_token_type and [backend.encode(text).ids for text in _SAMPLES] == expected["input_ids"]
+
+
+def _add_lower_casing(backend: Any) -> None:
+    """As a normalizer, so that offsets still count the original text and special tokens still match."""
+    normalizers = tokenizers.normalizers
+    present = backend.normalizer
+    if present is None:
+        backend.normalizer = normalizers.Lowercase()
+    elif present.normalize_str("A") == present.normalize_str("A").upper():
+        backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), present])

@@ -1,0 +1,104 @@
+"""Finds, checks and reads safetensors and pickled checkpoints. Only a pickle needs torch."""
+
+import json
+import pickle
+import posixpath
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from embedstream.errors import ModelError
+from embedstream.model.files import Files, first_line
+from embedstream.model.json_files import read_json
+
+# In the order in which transformers looks for them.
+CHECKPOINTS = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+_MOST_HEADER_BYTES = 100_000_000  # the format's own limit
+_SAFETENSORS_TYPES = {"float64": "F64", "float32": "F32", "float16": "F16", "bfloat16": "BF16"}
+
+
+@dataclass(frozen=True)
+class Tensor:
+    dtype: str  # as safetensors spells it
+    shape: tuple[int, ...]
+    data: NDArray[np.uint8]  # mapped from the file, not read
+
+    def as_float32(self) -> NDArray[np.float32]:
+        if self.dtype == "BF16":
+            return (self.data.view("<u2").astype(np.uint32) << 16).view(np.float32).reshape(self.shape)
+        values = self.data.view({"F64": "<f8", "F32": "<f4", "F16": "<f2"}[self.dtype])
+        return np.array(values, np.float32).reshape(self.shape)
+
+
+def find_checkpoint(files: Files, folder: str) -> str | None:
+    return next((path for name in CHECKPOINTS if (path := posixpath.join(folder, name)) in files), None)
+
+
+def shards_of(files: Files, checkpoint: str) -> list[str]:
+    if not checkpoint.endswith(".json"):
+        return [checkpoint]
+    shards = read_json(files, checkpoint, dict, plain_utf8=True).get("weight_map")
+    if not shards or not isinstance(shards, dict) or not all(isinstance(s, str) for s in shards.values()):
+        raise files.damaged(checkpoint, "has no weight_map that names the shards")
+    return [posixpath.join(posixpath.dirname(checkpoint), shard) for shard in sorted(set(shards.values()))]
+
+
+def read_tensors(files: Files, name: str) -> dict[str, Tensor]:
+    return _read_safetensors(files, name) if name.endswith(".safetensors") else _read_pickle(files, name)
+
+
+def _read_safetensors(files: Files, name: str) -> dict[str, Tensor]:
+    content = np.asarray(np.memmap(files.fetch(name), np.uint8, "r"))
+    header_end = 8 + int.from_bytes(content[:8].tobytes(), "little")
+    if header_end > _MOST_HEADER_BYTES or content[8:9].tobytes() not in (b"{", b""):
+        raise files.damaged(name, "is not a safetensors file")
+    if header_end > len(content):
+        raise files.damaged(name, f"is cut off: it ends at byte {len(content):,}, within its header")
+    try:
+        header = json.loads(content[8:header_end].tobytes())
+        header.pop("__metadata__", None)
+        size = header_end + max((entry["data_offsets"][1] for entry in header.values()), default=0)
+        body = content[header_end:]
+        tensors = {
+            key: Tensor(entry["dtype"], tuple(entry["shape"]), body[slice(*entry["data_offsets"])])
+            for key, entry in header.items()
+        }
+    except (ValueError, LookupError, TypeError):
+        raise files.damaged(name, "has a damaged safetensors header") from None
+    if size != len(content):
+        cause = "is cut off" if size > len(content) else "is too long"
+        raise files.damaged(name, f"{cause}: it has {len(content):,} bytes, and its header says {size:,}")
+    return tensors
+
+
+def _read_pickle(files: Files, name: str) -> dict[str, Tensor]:
+    path = files.fetch(name)
+    import torch
+
+    with path.open("rb") as file:
+        zipped = file.read(2) == b"PK"
+    try:
+        state = torch.load(path, map_location="cpu", weights_only=True, mmap=zipped)
+    except Exception as error:
+        if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
+            raise ModelError(
+                f"{path} is a pickle that holds more than weights, and loading it could run code.\n"
+                "Use a safetensors copy of the model."
+            ) from None
+        raise files.damaged(name, f"is cut off or is not a checkpoint ({first_line(error)[:80]})") from None
+    if not isinstance(state, dict) or not all(isinstance(value, torch.Tensor) for value in state.values()):
+        raise files.damaged(name, "does not hold a plain map of names to weights")
+
+    def convert(tensor: Any) -> Tensor:
+        dtype = str(tensor.dtype).removeprefix("torch.")
+        data = tensor.detach().contiguous().reshape(-1).view(torch.uint8).numpy()
+        return Tensor(_SAFETENSORS_TYPES.get(dtype, dtype), tuple(tensor.shape), data)
+
+    return {key: convert(tensor) for key, tensor in state.items()}
