@@ -2,11 +2,12 @@
 
 import string
 
-WORDS = (
+_WORD_LIST = (
     "import the a an and of to in is it for on with that this as at by from be are was not or text number "
     "message document query passage word sentence one two three quick brown fox dog cat hello world stream "
     "vector model search what how why first second last new old short long"
-).split(" ")
+)
+WORDS = _WORD_LIST.split()
 CHARACTERS = string.ascii_lowercase + string.digits + string.punctuation + "éßпривет你好世界"
 
 

@@ -169,7 +169,7 @@ def save_transformer(folder, model_type, tokenizer, seed=0, **config):
 
 
 def write_modules(folder, pooling=None, dense=(), normalize=True, max_tokens=MAX_TOKENS, **model_options):
-    """Write the sentence-transformers files, in their old form. `pooling` and `dense` are config.json keys."""
+    """Write the sentence-transformers files, in their old form. `pooling` and `dense` hold their keys."""
     import numpy as np
     from safetensors.numpy import save_file
 

@@ -37,6 +37,12 @@ def read_architecture(path: Path, config: dict[str, Any]) -> Architecture:
     if positions and model_type in _POSITIONS_AFTER_PADDING:
         padding = options.take("pad_token_id", int)
         positions -= (1 if padding is None else padding) + 1
+    # Past its trained length such a model rescales positions by the longest text in the batch,
+    # so a vector would depend on its neighbours. That length is its limit here.
+    scaling = str([values.get("rope_scaling"), values.get("rope_parameters")])
+    rescales = "dynamic" in scaling or "longrope" in scaling or values.get("rotary_scaling_factor")
+    if "longrope" in scaling:
+        positions = first_count("original_max_position_embeddings") or positions
     classes = " ".join(map(str, options.take("architectures", list) or []))
     decoder = (
         "CausalLM" in classes or "LMHead" in classes or model_type.startswith(("qwen", "llama", "mistral"))
@@ -48,7 +54,7 @@ def read_architecture(path: Path, config: dict[str, Any]) -> Architecture:
         width=first_count("hidden_size", "dim", "d_model", "n_embd"),
         vocabulary_size=first_count("vocab_size"),
         most_tokens=positions,
-        rotary=any("rope" in key or "rotary" in key for key in values),
+        rotary=not rescales and any("rope" in key or "rotary" in key for key in values),
         trained_dtype=options.take("dtype", str) or options.take("torch_dtype", str),
         likely_pooling="last-token" if causal else "cls" if first_token else "mean",
     )

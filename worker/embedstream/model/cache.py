@@ -1,4 +1,4 @@
-"""Small results that are slow to make. The cache only saves time: all works when it is missing or read-only."""
+"""Small results that are slow to make. It only saves time: all works when it is missing or read-only."""
 
 import contextlib
 import hashlib

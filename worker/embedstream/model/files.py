@@ -44,7 +44,7 @@ class Files:
                 f"{path} is a Git LFS pointer of {path.stat().st_size} bytes, not the file itself.\n"
                 "Run `git lfs install && git lfs pull` in the model's folder, or give --model the hub id."
             )
-        if not start:
+        if not start and not name.endswith(".py"):
             raise self.damaged(name, "is empty")
         return path
 

@@ -100,7 +100,7 @@ def _explain(error: Exception, model: str, revision: str, file: str | None = Non
         )
     if status in (401, 403, 404):
         return ModelError(
-            f"{wanted} is not a folder here, and the hub does not have it or will not show it (HTTP {status}).\n"
+            f"{wanted} is not a folder here, and the hub lacks it or will not show it (HTTP {status}).\n"
             "Check the spelling of --model. For a private model, set HF_TOKEN."
         )
     if constants.HF_HUB_OFFLINE:

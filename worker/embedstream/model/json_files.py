@@ -76,7 +76,7 @@ class Options:
     def not_implemented(self, what: str) -> ModelError:
         return ModelError(
             f"{self.path} asks for {what}, which embedstream does not implement.\n"
-            "Ignoring it could give wrong vectors. Choose another model, or remove it from a copy of this one."
+            "Ignoring it could give wrong vectors. Choose another model, or remove it from a copy."
         )
 
 

@@ -19,7 +19,7 @@ from embedstream.model.layout import read_layout, read_steps
 from embedstream.model.onnx_files import OnnxFiles, choose_graph, fetch_graph
 from embedstream.model.tokenizer import Tokenizer
 from embedstream.model.tokenizer_source import load_tokenizer_source
-from embedstream.model.weights import find_checkpoint, shards_of
+from embedstream.model.weights import FLOAT_TYPES, find_checkpoint, read_tensors, shards_of
 from embedstream.settings import ModelSettings
 
 _POOLING_FLAGS = dict(
@@ -91,7 +91,7 @@ class Model:
         return self._head
 
     def head_after_graph(self, sample: NDArray[Any]) -> Head:
-        """For an ONNX graph's ready sentence vectors. A few of them, [texts, width], show if it normalizes."""
+        """For an ONNX graph's ready sentence vectors. A few, [texts, width], show whether it normalizes."""
         width = sample.shape[1]
         normalized = np.allclose(np.linalg.norm(sample.astype(np.float32), axis=1), 1, atol=2e-3)
         if normalized and self._settings.normalize is False:
@@ -103,7 +103,12 @@ class Model:
 
     def fetch_torch(self) -> Path:
         """Download and check the checkpoint. Gives the folder for transformers to load."""
-        _ = self.weights_digest
+        published = self.weights_digest
+        if self._hash_checkpoint() != published:
+            raise ModelError(
+                f"The weights of {self.name} have changed since the start, and so would the vectors.\n"
+                "Start again, so that they get their own fingerprint."
+            )
         return self._files.root / self._layout.folder
 
     def fetch_onnx(self) -> OnnxFiles:
@@ -113,15 +118,27 @@ class Model:
     @cached_property
     def weights_digest(self) -> str:
         """Of the checkpoint, which is downloaded and checked if it was not yet."""
-        if self._checkpoint is None:
-            raise self._no_checkpoint()
-        return checkpoint_digest(self._files, shards_of(self._files, self._checkpoint), self._cache)
+        return self._hash_checkpoint()
+
+    def trained_dtypes(self) -> set[str]:
+        """The types that config.json names and that the checkpoint is stored in."""
+        stored = {tensor.dtype for tensor in read_tensors(self._files, self._shards()[0]).values()}
+        named = {name for name, code in FLOAT_TYPES.items() if code in stored}
+        return named | {self.architecture.trained_dtype or "float32"}
 
     def fingerprint(self, graph: OnnxFiles | None = None, head: Head | None = None) -> str:
         """Of the checkpoint and of our own export of it, or else of a `graph` that came with the model."""
         head = head or self.head
         weights = graph_digest(graph, self._cache) if graph else self.weights_digest
         return fingerprint(weights, self._tokenizer_source.digest, head)
+
+    def _hash_checkpoint(self) -> str:
+        return checkpoint_digest(self._files, self._shards(), self._cache)
+
+    def _shards(self) -> list[str]:
+        if self._checkpoint is None:
+            raise self._no_checkpoint()
+        return shards_of(self._files, self._checkpoint)
 
     def _no_checkpoint(self) -> ModelError:
         if self.onnx_files:
@@ -165,8 +182,8 @@ class Model:
             prompt = "" if name is None else prompts[name]
         if (room := self.tokenizer.room_after(prompt)) < 1:
             raise SettingsError(
-                f"The prompt and the special tokens take {self.max_tokens - room} tokens, which leaves no room "
-                f"for a text in {self.max_tokens}.\nRaise --max-tokens, or shorten the prompt."
+                f"The prompt and the special tokens take {self.max_tokens - room} tokens, which leaves "
+                f"no room for a text in {self.max_tokens}.\nRaise --max-tokens, or shorten the prompt."
             )
         return prompt
 
@@ -182,7 +199,7 @@ class Model:
         return Head(modes, width, steps, self._layout.include_prompt)
 
     def _finish(self, steps: list[Step], pooled_width: int) -> tuple[Step, ...]:
-        """Apply the flags. Those that ask for what the model does anyway change nothing, nor the fingerprint."""
+        """Apply the flags. One that asks for what the model does anyway leaves the fingerprint alone."""
         normalize, dimensions = self._settings.normalize, self._settings.dimensions
         width = steps[-1].width if steps else pooled_width
         if dimensions and dimensions > width:

@@ -61,8 +61,10 @@ def load_tokenizer_source(
     if cached := cache.get("tokenizers", key):
         return TokenizerSource(**cached)
     for name in names:
-        if name.endswith(".json"):
-            read_json(files, name, dict, plain_utf8=True)
+        options = read_json(files, name, dict, plain_utf8=True) if name.endswith(".json") else {}
+        # Untrusted, transformers would quietly use its own class of the same name.
+        if name.endswith("tokenizer_config.json") and options.get("auto_map") and not trust_remote_code:
+            raise needs_trust(files.model)
     source = _describe(files, _build(files, folder, trust_remote_code), lower_case, rows)
     cache.put("tokenizers", key, asdict(source))
     return source
@@ -117,7 +119,7 @@ def _describe(files: Files, built: Any, lower_case: bool, rows: int | None) -> T
     if rows is not None:
         if (words := backend.get_vocab_size(with_added_tokens=False)) > rows:
             raise ModelError(
-                f"The tokenizer of {files.model} has {words:,} tokens, and config.json has room for {rows:,}.\n"
+                f"The tokenizer of {files.model} has {words:,} tokens, and config.json allows {rows:,}.\n"
                 "They are from different models: download both again."
             )
         # A text that spells a token with no embedding would crash the model. Such a text stays plain text.

@@ -21,7 +21,7 @@ CHECKPOINTS = (
     "pytorch_model.bin.index.json",
 )
 _MOST_HEADER_BYTES = 100_000_000  # the format's own limit
-_SAFETENSORS_TYPES = {"float64": "F64", "float32": "F32", "float16": "F16", "bfloat16": "BF16"}
+FLOAT_TYPES = {"float64": "F64", "float32": "F32", "float16": "F16", "bfloat16": "BF16"}
 
 
 @dataclass(frozen=True)
@@ -99,6 +99,6 @@ def _read_pickle(files: Files, name: str) -> dict[str, Tensor]:
     def convert(tensor: Any) -> Tensor:
         dtype = str(tensor.dtype).removeprefix("torch.")
         data = tensor.detach().contiguous().reshape(-1).view(torch.uint8).numpy()
-        return Tensor(_SAFETENSORS_TYPES.get(dtype, dtype), tuple(tensor.shape), data)
+        return Tensor(FLOAT_TYPES.get(dtype, dtype), tuple(tensor.shape), data)
 
     return {key: convert(tensor) for key, tensor in state.items()}
