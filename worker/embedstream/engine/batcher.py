@@ -1,0 +1,119 @@
+"""Which texts share a forward pass. No I/O, no clock and no lock.
+
+- Every batch holds the oldest waiting text, so a text waits for no more batches than there were
+  texts ahead of it, and a partition's finished prefix keeps growing.
+- The rest of the batch is the texts nearest to it in length, oldest first.
+- A batch never costs more than the budget, except that a longer text runs alone.
+- Nothing waits for company: whatever is there makes a batch.
+"""
+
+from bisect import bisect_left, insort
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterable
+from typing import Generic, Protocol, TypeVar
+
+# A batch may spend this share of the budget on padding; past it, another pass is cheaper.
+PADDING_SHARE = 1 / 32
+WINDOW_BATCHES = 96
+
+
+class Measured(Protocol):
+    length: int  # in tokens, at least 1
+
+
+T = TypeVar("T", bound=Measured)
+
+
+def cost(lengths: list[int], pads: bool) -> int:
+    """The tokens that the model computes for a batch."""
+    return max(lengths) * len(lengths) if pads else sum(lengths)
+
+
+class Batcher(Generic[T]):
+    def __init__(self, budget: int, pads: bool, lanes: int = 1) -> None:
+        self.budget = budget
+        self.pads = pads
+        self._lanes = lanes
+        self._tokens = 0
+        self._arrivals: OrderedDict[T, None] = OrderedDict()
+        self._by_length: dict[int, deque[T]] = {}
+        self._lengths: list[int] = []  # the keys of `_by_length`, sorted
+
+    def __len__(self) -> int:
+        return len(self._arrivals)
+
+    @property
+    def room(self) -> int:
+        """Tokens that the window wants; 0 until a quarter is free, so that texts arrive in groups."""
+        window = self.budget * max(WINDOW_BATCHES, 8 * self._lanes)
+        free = window - self._tokens
+        if 4 * free >= window:
+            return free
+        # A few very long texts can fill the window and yet leave lanes idle.
+        return self.budget if len(self) < 2 * self._lanes else 0
+
+    def add(self, texts: Iterable[T]) -> None:
+        for text in texts:
+            alike = self._by_length.get(text.length)
+            if alike is None:
+                alike = self._by_length[text.length] = deque()
+                insort(self._lengths, text.length)
+            alike.append(text)
+            self._arrivals[text] = None
+            self._tokens += text.length
+
+    def discard(self, unwanted: Callable[[T], bool]) -> None:
+        kept = [text for text in self._arrivals if not unwanted(text)]
+        self._arrivals.clear()
+        self._by_length.clear()
+        self._lengths.clear()
+        self._tokens = 0
+        self.add(kept)
+
+    def take(self, idle_lanes: int = 1) -> list[T]:
+        """The next batch. When little is waiting, it leaves the other idle lanes their share."""
+        if not self._arrivals:
+            return []
+        budget = self.budget if idle_lanes <= 1 else min(self.budget, -(-self._tokens // idle_lanes))
+        batch: list[T] = []
+        for length, count in self._choose(next(iter(self._arrivals)).length, budget):
+            alike = self._by_length[length]
+            batch += [alike.popleft() for _ in range(count)]
+            self._tokens -= length * count
+            if not alike:
+                del self._by_length[length], self._lengths[bisect_left(self._lengths, length)]
+        for text in batch:
+            del self._arrivals[text]
+        return batch
+
+    def _choose(self, anchor: int, budget: int) -> list[tuple[int, int]]:
+        """How many texts to take of which lengths, working outwards from `anchor`."""
+        lengths = self._lengths
+        up = bisect_left(lengths, anchor)
+        down = up - 1
+        chosen: list[tuple[int, int]] = []
+        texts = tokens = longest = 0
+        while down >= 0 or up < len(lengths):
+            upwards = down < 0 or (up < len(lengths) and lengths[up] - anchor < anchor - lengths[down])
+            length = lengths[up if upwards else down]
+            fit = self._fit(length, budget, texts, tokens, longest) if chosen else max(1, budget // length)
+            count = min(fit, len(self._by_length[length]))
+            if count > 0:
+                chosen.append((length, count))
+                texts, tokens, longest = texts + count, tokens + count * length, max(longest, length)
+            if upwards:
+                up = up + 1 if count > 0 else len(lengths)
+            else:
+                down = down - 1 if count > 0 else -1
+        return chosen
+
+    def _fit(self, length: int, budget: int, texts: int, tokens: int, longest: int) -> int:
+        """How many texts of this length can join `texts` others that have `tokens` in all."""
+        if not self.pads:
+            return (budget - tokens) // length
+        width = max(longest, length)
+        spare_padding = int(self.budget * PADDING_SHARE) - (texts * width - tokens)
+        if spare_padding < 0:
+            return 0
+        fit = budget // width - texts
+        return fit if length == width else min(fit, spare_padding // (width - length))

@@ -1,0 +1,61 @@
+"""Good places to cut a text. White space stays with the words before it."""
+
+import regex
+
+_LINE_END = r"(?>\r\n|[\n\r\x85\u2028])"
+_PARAGRAPH = regex.compile(rf"(?:{_LINE_END}[ \t]*+{_LINE_END}|[\f\u2029])\s*+")
+_SENTENCE = regex.compile(r"""[.!?…؟।۔։።]["'”’»)\]]*+\s++|[。！？｡][」』”’）]*+\s*+""")
+_LINE = regex.compile(rf"{_LINE_END}\s*+")
+_WORD = regex.compile(r"[\s\u200b]++|[，、；：]")
+# What a reader sees as one character: a letter with its marks, a flag, an emoji sequence.
+_CHARACTER = regex.compile(r"\X")
+_LONGEST_CHARACTER = 128  # in code points; a longer one is not kept whole
+_LAST_FLAG_HALVES = regex.compile(r"(?r)\p{Regional_Indicator}*")
+_LAST_CONTENT = regex.compile(r"(?r)\S")
+_LAST_SPACE = regex.compile(r"(?r)\s")
+
+
+def best_end(text: str, start: int, after: int, limit: int) -> int:
+    """Where a chunk from `start` should end: past `after`, and at `limit` or before."""
+    # A grander boundary is not worth a chunk that is mostly empty.
+    well_filled = after + (limit - after) // 3
+    choices = ((_PARAGRAPH, well_filled), (_SENTENCE, well_filled), (_LINE, well_filled), (_WORD, after))
+    for pattern, lowest in choices:
+        for match in reversed(list(pattern.finditer(text, lowest, limit))):
+            if _stands_apart(text, match.end()):
+                return int(match.end())
+    return max((end for end in _character_ends(text, start, limit, limit) if end > after), default=limit)
+
+
+def best_start(text: str, start: int, earliest: int, end: int) -> int:
+    """Where to begin repeating the chunk from `start` to `end`: within it, and not before `earliest`."""
+    earliest = max(earliest, start + 1)
+    for match in _WORD.finditer(text, earliest - 1, end):
+        if match.end() < end and _stands_apart(text, match.end()):
+            return int(match.end())
+    return min((at for at in _character_ends(text, start, earliest, end) if at >= earliest), default=end)
+
+
+def content_end(text: str) -> int:
+    """Where the text ends, but for white space."""
+    match = _LAST_CONTENT.search(text)
+    return int(match.end()) if match else 0
+
+
+def last_word_start(text: str, after: int, end: int) -> int | None:
+    match = _LAST_SPACE.search(text, after + 1, end)
+    return int(match.end()) if match else None
+
+
+def _stands_apart(text: str, at: int) -> bool:
+    """Whether what follows white space or punctuation at `at` is a character of its own."""
+    return not _CHARACTER.fullmatch(text[at - 1 : at + 1])
+
+
+def _character_ends(text: str, start: int, near: int, limit: int) -> list[int]:
+    """Only those around `near`, since \\X takes quadratic time over a run of flags."""
+    first = max(start, near - _LONGEST_CHARACTER)
+    first -= len(_LAST_FLAG_HALVES.match(text, start, first).group()) % 2
+    last = min(limit, near + _LONGEST_CHARACTER)
+    ends = (first + match.end() for match in _CHARACTER.finditer(text[first : last + 1]))
+    return [end for end in ends if end <= last]

@@ -1,0 +1,186 @@
+"""The engine: one thread tokenizes, and each lane takes a batch, runs it and reports it."""
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+
+from embedstream.engine import backends
+from embedstream.engine.backends.base import Backend
+from embedstream.engine.backlog import Backlog
+from embedstream.engine.batcher import Batcher, cost
+from embedstream.engine.cores import size_tokenizer_pool, usable_cores
+from embedstream.engine.guard import Guard, Verdicts
+from embedstream.engine.intake import Intake
+from embedstream.engine.jobs import Embedding, EngineInfo, Finished, Job
+from embedstream.engine.pieces import Piece
+from embedstream.engine.probes import KNOWN_GOOD, PROBE_TEXTS
+from embedstream.engine.warm_up import warm_up
+from embedstream.errors import BadMessage
+from embedstream.model import Model
+from embedstream.settings import ModelSettings
+from embedstream.telemetry import metrics
+
+# A thread that is still inside a runtime when Python exits can abort the process, so give it a moment.
+CLOSE_SECONDS = 2.0
+
+_TOKENIZE_SECONDS = metrics.STAGE_SECONDS.labels("tokenize")
+_FORWARD_SECONDS = metrics.STAGE_SECONDS.labels("forward")
+
+
+class Engine:
+    """Each submitted job is finished once, in any order, unless it is discarded or the engine stops."""
+
+    def __init__(self, settings: ModelSettings, loaded: tuple[Model, Backend, str] | None = None) -> None:
+        """Blocks until the model is loaded, probed and warm. `loaded` is what `load_backend` gives."""
+        size_tokenizer_pool(usable_cores(settings))
+        model, backend, fingerprint = loaded or backends.load_backend(settings)
+        self.prompt_for = model.prompt_for
+        self._intake = Intake(model, settings)
+        probe = self._intake.encode(KNOWN_GOOD)
+        self._guard = Guard(backend, probe, settings.max_batch_tokens or backend.default_batch_tokens)
+        warm_up(backend, self._guard, probe, filler=self._intake.encode(max(PROBE_TEXTS, key=len)))
+        self.info = EngineInfo(
+            model=model.name,
+            fingerprint=fingerprint,
+            dimensions=backend.dimensions,
+            max_tokens=model.max_tokens,
+            backend=backend.name,
+            device=backend.device,
+            dtype=backend.dtype,
+            lanes=backend.lanes,
+            max_batch_tokens=self._guard.budget,
+        )
+
+        self._batcher: Batcher[Piece] = Batcher(self._guard.budget, self._guard.pads, backend.lanes)
+        self._backlog = Backlog(self._batcher, backend.lanes, self._intake.longest)
+        self._lock = threading.Lock()  # guards the backlog, its documents and the two fields below
+        self._idle_lanes = backend.lanes
+        self._stopped = False
+        self._can_feed = threading.Condition(self._lock)
+        self._has_batch = threading.Condition(self._lock)
+        self._threads: list[threading.Thread] = []
+
+    def start(
+        self, on_finished: Callable[[list[Finished]], None], on_failure: Callable[[BaseException], None]
+    ) -> None:
+        """Both are called from the engine's threads; `on_failure` at most once, and then it has stopped."""
+        self._on_finished = on_finished
+        self._on_failure = on_failure
+        loops = {"tokenizer": self._feed} | {f"lane-{n}": self._run_lane for n in range(self.info.lanes)}
+        for name, loop in loops.items():
+            thread = threading.Thread(target=self._watch, args=(loop,), name=name, daemon=True)
+            thread.start()
+            self._threads.append(thread)
+
+    def submit(self, jobs: Sequence[Job]) -> None:
+        with self._lock:
+            self._backlog.submit(jobs)
+            self._wake()
+
+    def discard(self, unwanted: Callable[[Job], bool]) -> None:
+        """Forget waiting jobs. One that is being tokenized or run at this moment may still finish."""
+        with self._lock:
+            self._backlog.discard(unwanted)
+            self._wake()
+
+    def busy_seconds(self) -> float:
+        """The age of the oldest forward pass now running, or 0."""
+        return self._guard.busy_seconds()
+
+    def close(self) -> None:
+        """Drop all unfinished work. A hung pass is left behind."""
+        self._stop()
+        deadline = time.monotonic() + CLOSE_SECONDS - self.busy_seconds()
+        for thread in self._threads:
+            if thread is not threading.current_thread():
+                thread.join(max(0.0, deadline - time.monotonic()))
+
+    def _feed(self) -> None:
+        while True:
+            with self._lock:
+                self._can_feed.wait_for(lambda: self._stopped or self._backlog.can_feed)
+                if self._stopped:
+                    return
+                jobs, turn = self._backlog.next_group(), self._backlog.next_turn()
+            with _TOKENIZE_SECONDS.time():
+                if jobs:
+                    prepared = self._intake.prepare(jobs)
+                    with self._lock:
+                        self._backlog.add(prepared.pieces, prepared.long_documents)
+                        self._has_batch.notify(len(prepared.pieces))
+                    self._report(prepared.refused)
+                if turn:
+                    pieces = self._intake.cut(*turn)
+                    with self._lock:
+                        failed = self._backlog.end_turn(turn[0], pieces)
+                        self._has_batch.notify_all()
+                    self._report(failed)
+
+    def _run_lane(self) -> None:
+        while batch := self._next_batch():
+            lengths = [piece.length for piece in batch]
+            computed = cost(lengths, self._guard.pads)
+            metrics.BATCH_TEXTS.observe(len(batch))
+            metrics.BATCH_TOKENS.observe(computed)
+            metrics.COMPUTED_TOKENS.inc(computed)
+            metrics.PADDING_TOKENS.inc(computed - sum(lengths))
+            started = time.perf_counter()
+            for verdicts in self._guard.embed([piece.tokens for piece in batch]):
+                seconds = time.perf_counter() - started
+                self._report(self._settle(batch, verdicts))
+            _FORWARD_SECONDS.observe(seconds)
+            with self._lock:
+                self._idle_lanes += 1
+
+    def _next_batch(self) -> list[Piece]:
+        """Waits for one. It is empty when the engine has stopped."""
+        with self._lock:
+            while not (self._stopped or self._batcher):
+                self._has_batch.wait()
+            if self._stopped:
+                return []
+            self._batcher.budget, self._batcher.pads = self._guard.budget, self._guard.pads
+            batch = self._batcher.take(self._idle_lanes)
+            self._idle_lanes -= 1
+            self._wake()
+            return batch
+
+    def _settle(self, batch: list[Piece], verdicts: Verdicts) -> list[Finished]:
+        finished: list[Finished] = []
+        for index, verdict in verdicts:
+            piece = batch[index]
+            result: Embedding | BadMessage
+            if isinstance(verdict, BadMessage):
+                result = verdict
+            else:
+                result = Embedding(verdict, piece.length, piece.tokens.truncated, piece.start, piece.end)
+            if piece.document is None:
+                finished.append((piece.job, result if isinstance(result, BadMessage) else [result]))
+            else:
+                with self._lock:
+                    finished += self._backlog.settle(piece.document, result)
+                    self._wake()
+        return finished
+
+    def _wake(self) -> None:
+        if self._backlog.can_feed:
+            self._can_feed.notify()
+
+    def _report(self, finished: list[Finished]) -> None:
+        if finished and not self._stopped:
+            self._on_finished(finished)
+
+    def _watch(self, loop: Callable[[], None]) -> None:
+        try:
+            loop()
+        except BaseException as error:
+            if self._stop():
+                self._on_failure(error)
+
+    def _stop(self) -> bool:
+        """Whether the engine was running until now."""
+        with self._lock:
+            was_running, self._stopped = not self._stopped, True
+            self._can_feed.notify_all()
+            self._has_batch.notify_all()
+            return was_running

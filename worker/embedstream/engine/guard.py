@@ -1,0 +1,211 @@
+"""Runs the model, checks every vector, and takes each bad one up the ladder."""
+
+import logging
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from embedstream.engine.backends.base import Backend, OutOfMemory
+from embedstream.engine.batcher import cost
+from embedstream.engine.gate import Gate
+from embedstream.engine.jobs import Vectors
+from embedstream.engine.ladder import RescueTally, Result, Step, next_step
+from embedstream.errors import BadMessage, EngineError, Reason
+from embedstream.model.tokens import Tokens
+from embedstream.telemetry import metrics
+
+log = logging.getLogger(__name__)
+
+# Positions in a batch, each with its checked vector or the reason why it has none.
+Verdicts = list[tuple[int, Vectors | BadMessage]]
+
+
+@dataclass(frozen=True, slots=True)
+class _Attempt:
+    result: Result
+    vectors: Vectors | None = None
+    fault: str = ""  # in words that are safe to publish
+    cause: str = ""  # with the runtime's own words, which only a probe's failure may show
+
+
+def sound_rows(vectors: Vectors) -> list[bool]:
+    """Whether each row is finite and not all zeros."""
+    return [0 < peak < np.inf for peak in np.abs(vectors).max(axis=1).tolist()]
+
+
+class Guard:
+    """Shared by all lanes.
+
+    A rescue has the model to itself. So "alone" rules out other lanes as the cause, and a reload
+    cannot come between a text's failure and the probe that would then put the blame on it.
+    """
+
+    def __init__(self, backend: Backend, probe: Tokens, budget: int) -> None:
+        self.budget = budget
+        self.on_safe_path = False
+        self._backend = backend
+        self._probe = probe
+        self._gate = Gate()
+        self._tally = RescueTally()
+        self._reloaded = False
+        self._broken: EngineError | None = None
+        self._budget_lock = threading.Lock()
+        self._running_since: dict[int, float] = {}
+        metrics.SAFE_PATH.set(0)
+        metrics.BATCH_BUDGET.set(budget)
+
+    @property
+    def pads(self) -> bool:
+        return self._backend.pads or self.on_safe_path
+
+    def busy_seconds(self) -> float:
+        started = self._running_since.copy().values()
+        return time.monotonic() - min(started) if started else 0.0
+
+    def lower_budget(self, failed_tokens: int) -> None:
+        with self._budget_lock:
+            if (budget := max(1, failed_tokens // 2)) < self.budget:
+                self.budget = budget
+                metrics.BATCH_BUDGET.set(budget)
+                log.warning(
+                    "Out of memory on %s at %d tokens; the batch budget is now %d.",
+                    self._backend.device,
+                    failed_tokens,
+                    budget,
+                )
+
+    def embed(self, batch: Sequence[Tokens], first: int = 0) -> Iterator[Verdicts]:
+        """One verdict for each text. Sound vectors come first, so they never wait for a rescue."""
+        with self._gate.together():
+            was_reloaded = self._reloaded
+            attempt = self._run(batch, self.on_safe_path)
+            sound = [False] * len(batch) if attempt.vectors is None else sound_rows(attempt.vectors)
+            if attempt.vectors is not None and all(sound):
+                self._tally.record(len(batch), 0)
+        out_of_memory = attempt.result is Result.OUT_OF_MEMORY
+        if out_of_memory and len(batch) > 1:
+            self.lower_budget(cost([len(text.ids) for text in batch], self.pads))
+            half = len(batch) // 2
+            yield from self.embed(batch[:half], first)
+            yield from self.embed(batch[half:], first + half)
+            return
+        if attempt.vectors is not None:
+            yield [
+                verdict for verdict, ok in zip(enumerate(attempt.vectors, first), sound, strict=True) if ok
+            ]
+        if all(sound):
+            return
+
+        rescues: Counter[str] = Counter()
+        for index in (index for index, ok in enumerate(sound) if not ok):
+            with self._gate.alone():
+                verdict, rung = self._climb(batch[index])
+            if rung and not out_of_memory:
+                rescues[rung] += 1
+                metrics.GUARD_RESCUES.labels(rung).inc()
+            yield [(first + index, verdict)]
+        for rung, count in rescues.items():
+            fault = attempt.fault or "a bad vector"
+            log.warning("Rescued %d of %d texts from %s; rung: %s.", count, len(batch), fault, rung)
+        with self._gate.alone():
+            # What a reload cured says nothing about the fast path as it is now.
+            if self._reloaded == was_reloaded:
+                self._tally.record(len(batch), rescues.total())
+                self._choose_path()
+
+    def _climb(self, text: Tokens) -> tuple[Vectors | BadMessage, str | None]:
+        """The verdict on one text, and the rung that rescued it."""
+        step, was_reloaded = Step.ALONE, self._reloaded
+        tried: dict[Step, _Attempt] = {}
+        while True:
+            attempt = tried[step] = self._take(step, text)
+            following = next_step(
+                step,
+                attempt.result,
+                has_safer_path=self._backend.has_safe_path and not self.on_safe_path,
+                reloaded=self._reloaded,
+            )
+            if following is Step.RESCUED and attempt.vectors is not None:
+                return attempt.vectors[0], (step if self._reloaded == was_reloaded else Step.RELOAD).value
+            if following is Step.DEAD_LETTER:
+                return self._blame(text, tried), None
+            if following is Step.STOP:
+                self._broken = EngineError(
+                    f"The model is broken on {self._backend.device} in {self._backend.dtype}: a known-good "
+                    f"text fails, and one reload did not cure it ({attempt.cause or attempt.fault}).\n"
+                    "No text was blamed. Check the device and its memory, or try --dtype float32."
+                )
+                raise self._broken
+            step = following
+
+    def _take(self, step: Step, text: Tokens) -> _Attempt:
+        if step is Step.RELOAD:
+            return self._reload()
+        safe = self.on_safe_path or step is Step.SAFE_PATH
+        attempt = self._run([self._probe if step is Step.PROBE else text], safe)
+        if attempt.vectors is None or all(sound_rows(attempt.vectors)):
+            return attempt
+        finite = np.isfinite(attempt.vectors).all()
+        return _Attempt(Result.BAD, fault="a vector of zeros" if finite else "a vector that is not finite")
+
+    def _run(self, batch: Sequence[Tokens], safe: bool) -> _Attempt:
+        if self._broken:
+            raise self._broken
+        lane = threading.get_ident()
+        self._running_since[lane] = time.monotonic()
+        try:
+            vectors = self._backend.forward_safe(batch) if safe else self._backend.forward(batch)
+            if vectors.shape != (len(batch), self._backend.dimensions):
+                raise ValueError(f"{len(batch)} texts gave vectors of shape {vectors.shape}")
+            return _Attempt(Result.GOOD, np.ascontiguousarray(vectors, dtype=np.float32))
+        except (OutOfMemory, MemoryError):
+            return _Attempt(Result.OUT_OF_MEMORY, fault="too little memory")
+        except Exception as error:
+            return _failed(error)
+        finally:
+            del self._running_since[lane]
+
+    def _reload(self) -> _Attempt:
+        log.error("A known-good text fails on %s; reloading the model.", self._backend.device)
+        self._reloaded = True
+        self._tally = RescueTally()
+        try:
+            self._backend.reload()
+        except Exception as error:
+            return _failed(error)
+        return _Attempt(Result.GOOD)
+
+    def _blame(self, text: Tokens, tried: dict[Step, _Attempt]) -> BadMessage:
+        alone = tried[Step.ALONE]
+        if alone.result is Result.OUT_OF_MEMORY:
+            return BadMessage(
+                Reason.TOO_LONG,
+                f"Its {len(text.ids)} tokens do not fit in the memory of {self._backend.device} even alone, "
+                "while a probe text does. Lower --max-tokens, or use --overlong chunk.",
+            )
+        if Step.SAFE_PATH in tried:
+            safe = f"On the safe path it gave {tried[Step.SAFE_PATH].fault}"
+        else:
+            safe = "That was on the safe path" if self.on_safe_path else "There is no safe path"
+        return BadMessage(
+            Reason.BAD_VECTOR, f"Run again alone, it gave {alone.fault}. {safe}. A probe passed."
+        )
+
+    def _choose_path(self) -> None:
+        if self._backend.has_safe_path and not self.on_safe_path and self._tally.common:
+            self.on_safe_path = True
+            metrics.SAFE_PATH.set(1)
+            log.warning(
+                "Rescues have become common, so the slower, safe path is used until restart. "
+                "Try --dtype bfloat16 or float32, or check the device."
+            )
+
+
+def _failed(error: Exception) -> _Attempt:
+    name = type(error).__name__
+    first_line = str(error).strip().partition("\n")[0]
+    return _Attempt(Result.BAD, fault=f"an error ({name})", cause=f"{name}: {first_line}")

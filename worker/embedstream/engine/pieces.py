@@ -1,0 +1,43 @@
+"""What waits for a forward pass: a whole text, or one chunk of a document."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from embedstream.engine.chunker import Chunk
+from embedstream.engine.jobs import Embedding, Job
+from embedstream.model.tokens import Tokens
+
+
+@dataclass(slots=True, eq=False)
+class Piece:
+    job: Job
+    tokens: Tokens
+    length: int
+    start: int
+    end: int
+    document: "Document | None" = None  # None when the piece is the whole job
+
+
+@dataclass(slots=True, eq=False)
+class Document:
+    """A job that may take several chunks. Only the engine's lock guards it."""
+
+    job: Job
+    chunks: Iterator[Chunk]
+    embeddings: list[Embedding] = field(default_factory=list)
+    pending_tokens: int = 0  # cut, and not yet embedded
+    all_cut: bool = False
+    ended: bool = False  # finished, failed or discarded
+
+    def expect(self, piece: Piece) -> None:
+        self.pending_tokens += piece.length
+        self.all_cut = piece.end == len(self.job.text)
+
+    def receive(self, embedding: Embedding) -> bool:
+        """Whether that was the last one; if so, `embeddings` is in the text's order."""
+        self.embeddings.append(embedding)
+        self.pending_tokens -= embedding.tokens
+        if self.all_cut and not self.pending_tokens:
+            self.embeddings.sort(key=lambda chunk: chunk.start)
+            self.ended = True
+        return self.ended

@@ -1,0 +1,47 @@
+"""Before the first message: see that the model works, and that a full batch fits."""
+
+import logging
+from dataclasses import replace
+
+from embedstream.engine.backends.base import Backend, OutOfMemory
+from embedstream.engine.guard import Guard
+from embedstream.errors import BadMessage, EngineError
+from embedstream.model.tokens import Tokens
+
+log = logging.getLogger(__name__)
+
+# A CPU reserves nothing ahead, so a larger batch would only delay the start.
+CPU_WARM_UP_TOKENS = 512
+
+
+def warm_up(backend: Backend, guard: Guard, probe: Tokens, filler: Tokens) -> None:
+    """Run `probe`, then a batch of `filler` within the budget, which falls until the batch fits."""
+    if not backend.has_safe_path:
+        log.warning(
+            "This model has no safe path in %s: a text whose vector is bad when run alone cannot be "
+            "rescued. A float32 graph, or --backend torch, has one.",
+            backend.dtype,
+        )
+    for verdicts in guard.embed([probe]):
+        for _, verdict in verdicts:
+            if isinstance(verdict, BadMessage):
+                raise EngineError(f"The model fails on and off on a known-good text. {verdict.detail}")
+
+    while guard.budget > len(probe.ids):
+        tokens = min(guard.budget, CPU_WARM_UP_TOKENS) if backend.device == "cpu" else guard.budget
+        text = _shortened(filler, tokens)
+        batch = [text] * (tokens // len(text.ids))
+        try:
+            backend.forward(batch)
+        except (OutOfMemory, MemoryError):
+            guard.lower_budget(len(batch) * len(text.ids))
+            continue
+        except Exception as error:
+            log.warning("A full batch failed at warm-up; its texts would be run one by one: %r", error)
+        return
+
+
+def _shortened(text: Tokens, tokens: int) -> Tokens:
+    if len(text.ids) <= tokens:
+        return text
+    return replace(text, ids=text.ids[: tokens - 1] + text.ids[-1:])
