@@ -102,9 +102,9 @@ class Service:
             **dataclasses.asdict(info),
         }
         log.info(
-            "Embedding %(input)s into %(output)s at %(broker)s, as group %(group)s, %(delivery)s. Model %(model)s: "
-            "%(dimensions)d dimensions, up to %(max_tokens)d tokens, fingerprint %(fingerprint)s. Backend "
-            "%(backend)s on %(device)s in %(dtype)s, %(lanes)d x %(max_batch_tokens)d tokens at a time.",
+            "Embedding %(input)s into %(output)s at %(broker)s, as group %(group)s, %(delivery)s. Model "
+            "%(model)s: %(dimensions)d dimensions, up to %(max_tokens)d tokens, fingerprint %(fingerprint)s. "
+            "Backend %(backend)s on %(device)s in %(dtype)s, %(lanes)d x %(max_batch_tokens)d tokens a pass.",
             fields,
             extra={"fields": {"event": "started", **fields}},
         )
@@ -138,7 +138,7 @@ class Service:
             # Time for which the whole process stood still is not the forward pass's.
             if busy - (now - ticked) > limit:
                 raise Hung(
-                    f"A forward pass has run for {busy:.0f} s, so the worker stops, with its input uncommitted.\n"
+                    f"A forward pass has run for {busy:.0f} s, so the worker stops. Nothing is lost.\n"
                     "Check the device. If the model is just that slow, raise --forward-timeout."
                 )
             if busy or total > committed or not pipeline.with_engine:

@@ -1,0 +1,49 @@
+PYTHON ?= python3
+BIN := .venv/bin
+export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.cache/redis/bin:$(CURDIR)/.cache/tools/bin
+
+.PHONY: demo test lint test-long test-debezium bench docs redis
+
+demo: .venv/.worker redis
+	@$(BIN)/embedstream demo
+
+test: lint redis
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+test-long: .venv/.dev redis
+	$(BIN)/pytest -m long -s $(ARGS)
+
+test-debezium: .venv/.dev
+	$(BIN)/pytest -m debezium $(ARGS)
+
+bench: .venv/.dev redis
+	$(BIN)/python -m benchmarks.run $(ARGS)
+
+docs: .venv/.dev
+	$(BIN)/python -m scripts.reference
+
+redis:
+	@sh scripts/install-redis.sh
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("embedstream needs Python 3.11 or later. Name one, as in: make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv || { rm -rf .venv; exit 1; }
+
+# uv is much faster; pip also knows the mirrors that its own configuration names.
+install = ($(BIN)/python -m pip install -q uv && $(BIN)/uv pip install --python $(BIN)/python -e '$(1)') \
+	|| $(BIN)/python -m pip install -e '$(1)'
+
+.venv/.worker: pyproject.toml | $(BIN)/python
+	$(call install,.[onnx])
+	@touch $@
+
+.venv/.dev: pyproject.toml | $(BIN)/python
+	$(call install,.[onnx$(comma)dev])
+	@touch $@ .venv/.worker
+
+comma := ,

@@ -1,0 +1,82 @@
+"""Writes the two reference pages from the declarations in the source. `make docs` runs it."""
+
+from pathlib import Path
+
+from prometheus_client.metrics import MetricWrapperBase
+
+from embedstream.cli.options import Option, options_of
+from embedstream.settings import GROUPS
+from embedstream.telemetry import metrics
+
+DOCS = Path(__file__).parent.parent / "docs"
+NOTICE = "<!-- Written by `make docs`. Edit the source, not this page. -->"
+
+SETTINGS_HEAD = f"""# Settings
+
+{NOTICE}
+
+Each setting is a flag, a variable and a key of a TOML file, in that order of precedence:
+
+| Form | Example |
+|---|---|
+| flag | `--max-batch-tokens 512` |
+| variable | `EMBEDSTREAM_MAX_BATCH_TOKENS=512` |
+| key in the file that `--config` or `EMBEDSTREAM_CONFIG` names | `max-batch-tokens = 512` |
+
+- An unknown flag or key is an error. An unknown `EMBEDSTREAM_` variable is a warning.
+- A switch is turned off by `--no-NAME`, or `false` in a variable or file.
+- A setting that can repeat is a list in TOML. In a variable it is a comma-separated list, or a JSON array.
+  Values that you give replace the default.
+- Flags show in the process list, so give a secret as a variable or through its `-file` form.
+- A command reads only the settings that it uses, so one file serves them all.
+
+Exit status is 0 when clean; 2 for wrong settings, model files or an input file; 130 when Ctrl-C stops a tool;
+and 1 for anything else.
+"""
+
+
+def _cell(text: str) -> str:
+    return text.replace("<", "&lt;").replace("[", "\\[")
+
+
+def _setting_row(option: Option) -> str:
+    flags = ", ".join(f"`--{name}`" for name in option.names + option.file_names)
+    meaning = _cell(option.about.meaning) + (". Can repeat" if option.kind is tuple else "")
+    if option.choices:
+        meaning += ". One of " + ", ".join(f"`{choice}`" for choice in option.choices)
+    return f"| {flags} | {_cell(option.default_in_words)} | {meaning} |"
+
+
+def settings_page() -> str:
+    lines = [SETTINGS_HEAD]
+    for group in GROUPS:
+        lines += [f"## {group.__doc__}\n", "| Flag | Default | Meaning |", "|---|---|---|"]
+        lines += [*map(_setting_row, options_of(group)), ""]
+    return "\n".join(lines)
+
+
+def metrics_page() -> str:
+    lines = [
+        f"# Metrics\n\n{NOTICE}\n",
+        "`--metrics-port` serves these at `/metrics`, beside the usual `process_` metrics.",
+        "[Operating](operating.md) has the alerts.\n",
+        "| Name | Type | Labels | Meaning |\n|---|---|---|---|",
+    ]
+    for metric in vars(metrics).values():
+        if isinstance(metric, MetricWrapperBase):
+            (family,) = metric.describe()
+            name = family.name + ("_total" if family.type == "counter" else "")
+            labels = []
+            for label in metric._labelnames:
+                values = dict.fromkeys(sample.labels[label] for sample in metric.collect()[0].samples)
+                listed = f": {', '.join(values)}" if values and metric is not metrics.MODEL else ""
+                labels.append(f"`{label}`{listed}")
+            lines.append(f"| `{name}` | {family.type} | {', '.join(labels)} | {family.documentation} |")
+    return "\n".join(lines) + "\n"
+
+
+PAGES = {"settings.md": settings_page, "metrics.md": metrics_page}
+
+if __name__ == "__main__":
+    for file_name, page in PAGES.items():
+        (DOCS / file_name).write_text(page())

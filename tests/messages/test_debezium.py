@@ -1,0 +1,115 @@
+import base64
+import json
+
+import pytest
+
+from embedstream.brokers.documents import join, matches
+from embedstream.messages.debezium import PLACEHOLDER
+from embedstream.messages.digests import Digester
+from embedstream.messages.types import Delete, Ignore
+from embedstream.settings import Settings
+from tests.messages.records import decode, entry, fault, record
+
+SETTINGS = {"input_format": "debezium", "text_field": ("title", "body"), "metadata_field": ("tenant", "tags")}
+ROW = {"id": 7, "title": "Tides", "body": "Follow the moon.", "tenant": 3, "tags": ["sea"], "views": 1}
+
+
+def event(op="u", key=None, **changes):
+    return record({"op": op, "before": None, "after": ROW | changes}, key=key or {"id": 7})
+
+
+def with_schema(payload):
+    return {"schema": {"type": "struct"}, "payload": payload}
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        event("c"),
+        event("r"),
+        event(key=with_schema({"id": 7})),
+        event(key=b"7"),
+        record(with_schema({"op": "u", "after": ROW}), key={"id": 7}),
+        record({"op": "u", "after": ROW}),
+        entry(key='{"id":7}', value=json.dumps({"op": "u", "after": ROW})),
+    ],
+)
+def test_a_row_becomes_a_document(message):
+    document = decode(message, **SETTINGS)
+    assert (document.id, document.text) == ("7", "Tides\n\nFollow the moon.")
+    assert document.metadata == {"tenant": 3, "tags": ["sea"]}
+
+
+def test_key_columns_are_joined_in_order_and_cannot_collide():
+    assert decode(event(key={"b": "x:y\\", "a": 1}), **SETTINGS).id == "x\\:y\\\\:1"
+    assert decode(event(key={"only": "x:y"}), **SETTINGS).id == "x:y"
+
+
+def test_id_field_names_another_column():
+    assert decode(event(slug="tides"), **SETTINGS, id_field="slug").id == "tides"
+    assert decode(event(key={"id": 7, "slug": "k"}), **SETTINGS, id_field="slug").id == "k"
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        record({"op": "d", "before": {"id": 7}, "after": None}, key={"id": 7}),
+        record(None, key=with_schema({"id": 7})),
+        record(with_schema(None), key={"id": 7}),
+        event(title=None, body=" "),
+    ],
+)
+def test_deletes_tombstones_and_emptied_rows_delete(message):
+    assert decode(message, **SETTINGS) == Delete("7")
+
+
+def test_a_logical_message_is_passed_over():
+    assert decode(record({"op": "m"}, key={"prefix": "p"}), **SETTINGS) == Ignore()
+
+
+@pytest.mark.parametrize(
+    ("message", "reason", "cure"),
+    [
+        (record({"op": "t"}), "unsupported_event", "Use DELETE"),
+        (record({"op": "c", "after": {"title": "a", "body": "b"}}), "unsupported_event", "primary key"),
+        (record(ROW, key={"id": 7}), "malformed", "--input-format json"),
+        (record({"op": "c", "after": {"title": None}}, key={"id": 7}), "malformed", "no column 'body'"),
+        (record(b"\0\0\0\0\x02\x0e", key=b"\0\0\0\0\x01\x0e"), "malformed", "Avro"),
+    ],
+)
+def test_events_that_cannot_be_followed_name_the_cure(message, reason, cure):
+    error = fault(message, **SETTINGS)
+    assert error.reason == reason
+    assert cure in error.detail
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"body": PLACEHOLDER},
+        {"tags": [PLACEHOLDER]},
+        {"tags": list(PLACEHOLDER.encode())},
+        {"tags": base64.b64encode(PLACEHOLDER.encode()).decode()},
+        {"tags": {PLACEHOLDER: PLACEHOLDER}},
+    ],
+)
+def test_a_placeholder_is_never_embedded_or_copied(change):
+    document = decode(event(**change), **SETTINGS)
+    assert (document.partial, document.text, document.metadata) == (True, "", None)
+
+
+def test_a_path_into_a_json_column_sees_its_placeholder():
+    settings = SETTINGS | {"text_field": ("body.text",)}
+    assert decode(event(body='{"text": "inside"}'), **settings).text == "inside"
+    assert decode(event(body=PLACEHOLDER), **settings).partial
+
+
+def test_an_event_with_a_placeholder_matches_only_if_nothing_else_that_we_use_changed():
+    def digest(**changes):
+        return Digester(Settings(**SETTINGS), "9f", 256).digest(decode(event(**changes), **SETTINGS), "", b"")
+
+    stored = join(digest())
+    assert matches(digest(body=PLACEHOLDER, views=2), stored)
+    assert not matches(digest(body=PLACEHOLDER, title="Waves"), stored)
+    assert not matches(digest(body=PLACEHOLDER, tenant=4), stored)
+    assert not matches(digest(body=PLACEHOLDER), None)

@@ -1,0 +1,56 @@
+import json
+import logging
+import unicodedata
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from embedstream.errors import SettingsError
+from embedstream.settings import Settings
+from embedstream.telemetry.health import Health, HealthServer
+from embedstream.telemetry.logs import set_up_logs
+from embedstream.telemetry.terminal import printable
+
+log = logging.getLogger("embedstream.test")
+
+
+@given(st.text(st.characters(max_codepoint=0x2100) | st.characters(categories=["Cs"])))
+def test_no_text_can_act_on_a_terminal(text):
+    for character in printable(text):
+        assert unicodedata.category(character) not in ("Cc", "Cs", "Zl", "Zp")
+        assert unicodedata.bidirectional(character) not in ("RLO", "LRO", "RLE", "LRE", "RLI", "LRI", "FSI")
+
+
+def test_ordinary_text_is_left_alone():
+    assert printable("[bold]é 日本 👩‍🚀 \\n") == "[bold]é 日本 👩‍🚀 \\n"
+    assert printable("a\x1b[2J\n") == "a\\x1b[2J\\n"
+
+
+def test_logs_are_json_off_a_terminal_and_hide_secrets(capsys):
+    set_up_logs(Settings(broker="redis://me:in%2Furl@127.0.0.1:1", password="hunter2"))
+    log.warning("tried hunter2 and %s\n", "in/url", extra={"fields": {"event": "test"}})
+    entry = json.loads(capsys.readouterr().err)
+    assert (entry["level"], entry["message"], entry["event"]) == ("warning", "tried *** and ***\n", "test")
+
+
+def test_text_logs_keep_to_one_harmless_line(capsys):
+    set_up_logs(Settings(log_format="text"))
+    log.warning("a\nb\x1b[2J")
+    assert capsys.readouterr().err[9:] == "warning: a\\nb\\x1b[2J\n"
+
+
+def test_health_fails_only_once_a_promise_of_life_has_run_out():
+    health = Health()
+    assert not health.stuck
+    health.vouch_for(60)
+    assert not health.stuck
+    health.vouch_for(-1)
+    assert health.stuck
+
+
+def test_a_port_in_use_names_the_cure():
+    with HealthServer("127.0.0.1", 0, Health()) as server:
+        with pytest.raises(SettingsError, match="another --metrics-port"):
+            HealthServer("127.0.0.1", server.server_address[1], Health())
+        server.shutdown()
