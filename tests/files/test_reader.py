@@ -141,6 +141,7 @@ def test_quotes_in_unquoted_tsv_are_text(read):
                 ('{"deleted": true}', "no id"),
                 ('"{\\"text\\": \\"x\\"}"', "encoded twice"),
                 ("17", "neither"),
+                ('{"text": "x", "metadata": ' + "[" * 64 + "]" * 64 + "}", "64 levels"),
                 ('{"text": ' + "[" * 5000 + "]" * 5000 + "}", "deeply"),
             ]
         ],
@@ -172,6 +173,14 @@ def test_fields_are_found_by_dotted_path_and_joined(read):
     assert read("rows.jsonl", json.dumps(row), id_field="key", **fields).messages == [
         {"id": 7, "text": "T\n\nB", "metadata": {"a.b": 2**70, "lang": "en"}}
     ]
+
+
+def test_long_numbers_stay_as_they_were_written(tmp_path):
+    row = '{"id":"%s","text":"x","metadata":[0.12345678901234567890123,%s]}' % ("9" * 30, "8" * 30)  # noqa: UP031
+    (tmp_path / "rows").write_text(row.replace('"99', "99").replace('99"', "99"))
+    source = Source(str(tmp_path / "rows"))
+    assert [found.data.decode() for found in read_rows(source, FieldSettings())] == [row]
+    source.close()
 
 
 def test_a_table_gives_every_field_of_a_message(read):

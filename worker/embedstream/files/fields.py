@@ -7,6 +7,7 @@ from typing import Any
 
 from embedstream.files.rows import RowFault
 from embedstream.files.text import BOM, is_blank
+from embedstream.messages.parse import LongNumber
 from embedstream.settings import FieldSettings
 
 _DEFAULTS = FieldSettings()
@@ -68,7 +69,8 @@ class Fields:
                 raise RowFault("prompt_name is not a string")
             message["prompt_name"] = prompt_name
         if len(self.metadata) > 1:
-            message["metadata"] = {path: values.get(path) for path in self.metadata}
+            if metadata := {path: values[path] for path in self.metadata if path in values}:
+                message["metadata"] = metadata
         elif self.metadata and values.get(self.metadata[0]) is not None:
             message["metadata"] = values[self.metadata[0]]
         return message
@@ -80,11 +82,13 @@ class Fields:
             return None
         if isinstance(value, float) and value.is_integer() and abs(value) < _EXACT_INTEGERS:
             return int(value)  # data frames write 7.0 once a column has a gap
+        if isinstance(value, LongNumber) and value.is_integer:
+            return value.digits
         if isinstance(value, bool) or not isinstance(value, str | int):
             raise RowFault(f"{self.id!r} is not a string or an integer. Choose another with --id-field")
         if isinstance(value, str) and _ROUNDED_BY_A_SPREADSHEET.fullmatch(value):
             raise RowFault(f"the id {value} was rounded by a spreadsheet. Export that column as text")
-        return str(value) if isinstance(value, int) and abs(value) >= _EXACT_INTEGERS else value
+        return value
 
     def _text(self, values: dict[str, Any], row: dict[str, Any]) -> str:
         if not any(path in values for path in self.text):

@@ -8,9 +8,11 @@ from typing import Any
 from embedstream.files.fields import is_json_container
 from embedstream.files.rows import MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LONG, BadRow, Parsed, RowFault
 from embedstream.files.text import BOM, Text, is_blank
+from embedstream.messages.parse import LongNumber
 
 BROKEN = "broken JSON"
 _GAP = re.compile(rf"[\s,{BOM}\x1a\x1e]*")
+_SAFE_DIGITS = 15
 _COMMENT = ("#", "//")
 # A string cannot span lines, so a lost quote spoils no more than its own.
 _TOKEN = re.compile(r'"(?:[^"\\\n]++|\\.?)*+"?|[{}\[\],:\n]')
@@ -23,8 +25,12 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return mapping
 
 
-# Not orjson, which turns an integer beyond 64 bits into a float.
-_DECODER = json.JSONDecoder(object_pairs_hook=_unique)
+# Not orjson, which rounds long numbers. Here they stay as they were written.
+_DECODER = json.JSONDecoder(
+    object_pairs_hook=_unique,
+    parse_int=lambda digits: int(digits) if len(digits) <= _SAFE_DIGITS else LongNumber(digits),
+    parse_float=lambda digits: float(digits) if len(digits) <= _SAFE_DIGITS else LongNumber(digits),
+)
 
 
 def read_json(text: Text, text_field: str) -> Iterator[Parsed | BadRow]:
@@ -64,8 +70,6 @@ def parse(source: str) -> Any:
         return RowFault(f"{BROKEN}: {error.msg.removesuffix(' at')} at {place}")
     except RecursionError:
         return RowFault(TOO_DEEP)
-    except ValueError:
-        return RowFault("the JSON holds a number with thousands of digits")
     except RowFault as fault:
         return fault
 

@@ -5,6 +5,9 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+from embedstream.errors import BadMessage
+from embedstream.messages.encode import pack
+from embedstream.messages.parse import MAX_DEPTH, parse_json
 from embedstream.messages.records import MAX_MESSAGE_BYTES
 
 # Above a message's limit, since a row may hold large fields that are not sent.
@@ -13,12 +16,11 @@ MAX_ROW_CHARACTERS = 64 << 20
 UNDECODABLE = "\udcff"
 
 TOO_LONG = f"the row is over {MAX_ROW_CHARACTERS >> 20} MiB. Split it"
-TOO_DEEP = "the JSON is nested too deeply"
+TOO_DEEP = f"the JSON is nested too deeply: the limit is {MAX_DEPTH} levels"
 BINARY = "the row holds binary data"
 WRONG_ENCODING = "the row is not valid Unicode. If the file is not UTF-8, give --encoding, such as cp1252"
 
 _ID_BYTES = 12
-_write = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,10 +58,21 @@ def make_row(line: int, message: dict[str, Any]) -> Row:
 
 def _encode(message: dict[str, Any]) -> bytes:
     try:
-        return _write(message).encode()
+        data = pack(message, "json")
+        if data.count(b"{") + data.count(b"[") > MAX_DEPTH:
+            parse_json(data)
+    except BadMessage:
+        raise RowFault(_why_not_json(message)) from None
+    return data
+
+
+def _why_not_json(message: dict[str, Any]) -> str:
+    try:
+        json.dumps(message, ensure_ascii=False, allow_nan=False, default=str).encode()
     except UnicodeEncodeError:
-        raise RowFault(WRONG_ENCODING) from None
+        return WRONG_ENCODING
     except ValueError:
-        raise RowFault("the metadata holds NaN or an infinity, which JSON cannot carry. Use null") from None
+        return "the metadata holds NaN or an infinity, which JSON cannot carry. Use null"
     except RecursionError:
-        raise RowFault(TOO_DEEP) from None
+        pass
+    return TOO_DEEP

@@ -14,7 +14,7 @@ BOM = "\ufeff"
 HEAD_CHARACTERS = 1 << 18
 _PIPE_PATIENCE_SECONDS = 0.2
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x19\x1c-\x1f]")  # not white space, escape or DOS's end of file
-_INVISIBLE = re.compile(rf"[\s{BOM}\x1a]*")
+_INVISIBLE = re.compile(rf"[\s{BOM}\u200b\u2060\x1a]*")
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32-le"),
     (codecs.BOM_UTF32_BE, "utf-32-be"),

@@ -1,0 +1,123 @@
+"""Show the group's lag, members and dead letters, its rate, and the time to catch up."""
+
+import argparse
+import json
+import sys
+import time
+from collections import deque
+from typing import TYPE_CHECKING, Any
+
+from embedstream.cli.display import columns, duration, say, write_json
+from embedstream.errors import BrokerError, SettingsError
+from embedstream.settings import BrokerSettings, SecuritySettings, Settings
+
+if TYPE_CHECKING:
+    from embedstream.brokers.admin import GroupStatus
+
+GROUPS = (BrokerSettings, SecuritySettings)
+# Commits come in bursts, so a watch measures its rates over several readings.
+READINGS_IN_A_RATE = 10
+_CLEAR_SCREEN = "\x1b[H\x1b[2J"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--watch", action="store_true", help="Keep showing it, until Ctrl-C")
+    parser.add_argument("--json", action="store_true", help="Each report as a line of JSON")
+    parser.add_argument(
+        "--interval", type=float, default=2, metavar="SECONDS", help="Time between readings (default: 2)"
+    )
+
+
+def execute(settings: Settings, arguments: argparse.Namespace) -> int:
+    import asyncio
+
+    from embedstream.cli.connection import Connection
+
+    if not 0 < arguments.interval <= 3600:
+        raise SettingsError(f"--interval is {arguments.interval:g}, but must be above 0 and at most 3600.")
+    with Connection(settings) as connection:
+
+        def reading() -> tuple[float, "GroupStatus"]:
+            status = connection.run(connection.admin.status())
+            return time.monotonic(), status
+
+        readings = deque([reading()], maxlen=READINGS_IN_A_RATE)
+        while True:
+            connection.run(asyncio.sleep(arguments.interval))
+            try:
+                readings.append(reading())
+            except BrokerError as error:
+                if not arguments.watch:
+                    raise
+                _show({"error": str(error)}, str(error).split("\n"), arguments)
+                continue
+            (then, before), (now, after) = readings[0], readings[-1]
+            report = make_report(settings, before, after, now - then)
+            _show(report, describe(report), arguments)
+            if not arguments.watch:
+                return 0
+
+
+def make_report(
+    settings: Settings, before: "GroupStatus", after: "GroupStatus", seconds: float
+) -> dict[str, Any]:
+    earlier = {part.name: part for part in before.progress}
+    pairs = [(earlier.get(part.name, part), part) for part in after.progress]
+    committed = sum(max(0, new.committed - old.committed) for old, new in pairs) / seconds
+    produced = sum(max(0, new.produced - old.produced) for old, new in pairs) / seconds
+    lag = sum(part.lag for part in after.progress)
+    catch_up = round(lag / (committed - produced), 1) if committed > produced else None
+    return {
+        "broker": settings.broker_address,
+        "input": settings.input,
+        "group": settings.group,
+        "lag": lag,
+        "committed_per_second": round(committed, 1),
+        "produced_per_second": round(produced, 1),
+        "seconds_to_catch_up": catch_up if lag else 0,
+        "members": list(after.members),
+        "dead_letters": after.dead_letters,
+        "partitions": [{"name": part.name, "lag": part.lag, "owner": part.owner} for part in after.progress],
+    }
+
+
+def describe(report: dict[str, Any]) -> list[str]:
+    members, letters = report["members"], report["dead_letters"]
+    rates = report["committed_per_second"], report["produced_per_second"]
+    lines = columns(
+        [
+            ("Group", f"{report['group']}, reading {report['input']} at {report['broker']}"),
+            ("Lag", f"{report['lag']:,}"),
+            ("Rate", "{:,.0f} committed and {:,.0f} arriving a second".format(*rates)),
+            ("Catch-up", _catch_up(report)),
+            ("Dead letters", f"{letters:,}" + (" (see `embedstream dlq list`)" if letters else "")),
+            ("Members", str(len(members))),
+            *(("", member) for member in members),
+        ]
+    )
+    parts = [(part["name"], f"{part['lag']:,}", part["owner"] or "") for part in report["partitions"]]
+    if len(parts) > 1:
+        lines += ["", *columns([("PARTITION", "LAG", "OWNER"), *parts], right=[1])]
+    return lines
+
+
+def _catch_up(report: dict[str, Any]) -> str:
+    if not report["partitions"]:
+        return f"{report['input']} does not exist yet"
+    if not report["lag"]:
+        return "caught up"
+    if report["seconds_to_catch_up"] is not None:
+        return f"in about {duration(report['seconds_to_catch_up'])}"
+    if report["committed_per_second"]:
+        return "never at this rate: add workers"
+    return "nothing was committed between the readings" if report["members"] else "no worker is running"
+
+
+def _show(report: dict[str, Any], lines: list[str], arguments: argparse.Namespace) -> None:
+    if arguments.json:
+        write_json([json.dumps(report).encode()])
+    elif arguments.watch and sys.stdout.isatty():
+        sys.stdout.write(_CLEAR_SCREEN)
+        say(*lines, "", f"{time.strftime('%H:%M:%S')}. Ctrl-C stops.")
+    else:
+        say(*lines, *([""] if arguments.watch else []))

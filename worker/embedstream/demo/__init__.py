@@ -1,0 +1,1 @@
+"""What `embedstream demo` needs beside the product itself: texts, a child worker and a search."""

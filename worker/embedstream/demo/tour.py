@@ -1,0 +1,141 @@
+"""The demo, step by step. Texts and queries alike go through the broker and the worker."""
+
+import shutil
+import sys
+import time
+import uuid
+from collections.abc import Sequence
+from typing import Any
+
+import orjson
+from rich.console import Console
+from rich.text import Text
+
+from embedstream.cli.connection import Connection, result_of
+from embedstream.cli.display import counted, progress_bar, say, shorten
+from embedstream.demo.search import nearest
+from embedstream.demo.worker import ChildWorker
+from embedstream.errors import EmbedstreamError
+from embedstream.files.rows import Row
+from embedstream.messages.results import decode_result
+from embedstream.settings import Settings
+from embedstream.telemetry.terminal import printable
+
+NEIGHBOURS = 3
+_POLL_SECONDS = 0.02
+_SEND_ROWS = 1000
+
+
+class Tour:
+    def __init__(self, settings: Settings, connection: Connection, worker: ChildWorker) -> None:
+        self._settings = settings
+        self._connection = connection
+        self._worker = worker
+        self._width = max(40, shutil.get_terminal_size((100, 24)).columns)
+        self._console = Console(soft_wrap=True) if sys.stdout.isatty() else None
+
+    def step(self, name: str, words: str) -> None:
+        self._show((f"{name:8}", "bold green"), (words, ""))
+
+    def embed(self, rows: Sequence[Row], origin: str) -> int:
+        """Returns the number of dead letters."""
+        self._send([(row.id, row.data) for row in rows])
+        self.step("Sent", f'{counted(len(rows), "text")} {origin} to the stream "{self._settings.input}"')
+
+        with progress_bar("Loading the model", None) as update:
+            while not (started := self._worker.started):
+                self._pause()
+                update(0, shorten(self._worker.activity or self._settings.model, self._width - 55))
+        self.step("Model", "{model}, {dimensions} dimensions".format_map(started))
+        lanes = counted(started["lanes"], "lane")
+        self.step("Worker", "{backend} on {device} in {dtype}, ".format_map(started) + lanes)
+
+        dead_letters = self._wait_for(len(rows), "Embedding")
+        seconds = time.monotonic() - self._worker.started_at
+        done = len(rows) - dead_letters
+        self.step(
+            "Done",
+            f"{done:,} embedded, checked and committed in {seconds:.2f} s: {done / seconds:,.0f} texts/s",
+        )
+        return dead_letters
+
+    def search(self, rows: Sequence[Row], queries: Sequence[str]) -> None:
+        texts = {row.id: orjson.loads(row.data).get("text") for row in rows}
+        prefix = f"query-{uuid.uuid4().hex}-"  # no row has such an id
+        names = [f"{prefix}{number}" for number in range(len(queries))]
+        self._send(
+            [
+                (name, orjson.dumps({"id": name, "text": query}))
+                for name, query in zip(names, queries, strict=True)
+            ]
+        )
+        self._wait_for(len(queries), "Searching")
+
+        results = self._results()
+        asked = {name: results.get(name) or results.get(f"{name}#0") for name in names}
+        found = [result for result in results.values() if not result["id"].startswith(prefix)]
+        if not found or not all(asked.values()):
+            raise EmbedstreamError(f"{'A query' if found else 'Every text'} became a dead letter.")
+        self._show_result(found[0])
+        vectors = [result["vector"] for result in found]
+        ranks = nearest([result["vector"] for result in asked.values() if result], vectors, NEIGHBOURS)
+        for query, ranked in zip(queries, ranks, strict=True):
+            say("")
+            self._show(("Nearest to ", ""), (f'"{shorten(query, self._width - 14)}"', "bold"))
+            for index, score in ranked:
+                text = found[index].get("text") or texts[found[index]["id"]]
+                self._show((f"  {score:5.2f}  ", "cyan"), (shorten(text, self._width - 10), ""))
+
+    def finish(self) -> None:
+        say("")
+        self._show(("The worker and Redis have stopped, and left no data behind. Next:", ""))
+        self._show(('  embedstream demo FILE --query "..."', "bold"), ("            your own texts", "dim"))
+        self._show(("  embedstream run --broker kafka://host:9092", "bold"), ("     your own broker", "dim"))
+
+    def _show(self, *parts: tuple[str, str]) -> None:
+        if self._console and self._console.encoding.startswith("utf"):
+            self._console.print(Text.assemble(*((printable(text), style) for text, style in parts)))
+        else:
+            say("".join(text for text, _ in parts))
+
+    def _show_result(self, result: dict[str, Any]) -> None:
+        vector = ", ".join(f"{number:.4f}" for number in result["vector"][:3])
+        name = orjson.dumps(shorten(result["id"], 30)).decode()
+        say("")
+        self._show((f'The first result on the stream "{self._settings.output}"', ""))
+        self._show((f'  {{"id": {name}, "vector": [{vector}, ...],', "dim"))
+        self._show(
+            (f'   "tokens": {result["tokens"]}, "fingerprint": "{result["fingerprint"]}", ...}}', "dim")
+        )
+
+    def _send(self, messages: Sequence[tuple[str, bytes]]) -> None:
+        for start in range(0, len(messages), _SEND_ROWS):
+            if refused := self._connection.run(
+                self._connection.admin.send(messages[start : start + _SEND_ROWS])
+            ):
+                raise EmbedstreamError(f"Redis refused a text: {refused[0][1]}")
+
+    def _pause(self) -> None:
+        self._worker.raise_if_ended()
+        time.sleep(_POLL_SECONDS)
+
+    def _wait_for(self, total: int, label: str) -> int:
+        """Until all is committed. Returns the number of dead letters."""
+        began = time.monotonic()
+        with progress_bar(label, total) as update:
+            while True:
+                status = self._connection.run(self._connection.admin.status())
+                done = total - sum(part.lag for part in status.progress)
+                if done >= total:
+                    return status.dead_letters
+                update(done, f"{done:,} of {total:,}, {done / (time.monotonic() - began):,.0f} texts/s")
+                self._pause()
+
+    def _results(self) -> dict[str, dict[str, Any]]:
+        """The output applied by id, as an index would."""
+        results = {}
+        for records in self._connection.read(self._settings.output):
+            for _, data in map(result_of, records):
+                result = decode_result(data or b"")
+                results[result["id"]] = result
+        return {name: result for name, result in results.items() if "vector" in result}

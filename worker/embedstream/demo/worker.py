@@ -1,0 +1,86 @@
+"""`embedstream run` as a child process that cannot outlive its parent."""
+
+import json
+import os
+import subprocess
+import sys
+import threading
+import time
+from collections import deque
+from typing import Any, Self
+
+from embedstream.cli.display import note
+from embedstream.cli.options import PREFIX, to_environment
+from embedstream.errors import EmbedstreamError
+from embedstream.settings import Settings
+
+_ERROR = "error: "
+
+
+class ChildWorker:
+    """Its settings must ask for JSON logs at the info level, which is how it is followed."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.started: dict[str, Any] | None = None  # its start-up summary
+        self.started_at = 0.0
+        self.activity = ""  # its latest word before that, such as a download
+        self._settings = settings
+        self._last_lines: deque[str] = deque(maxlen=30)
+
+    def __enter__(self) -> Self:
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith(PREFIX)}
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", __name__],
+            env=inherited | to_environment(self._settings),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            start_new_session=True,  # Ctrl-C is for the demo, which then ends the worker
+        )
+        self._listener = threading.Thread(target=self._listen, daemon=True)
+        self._listener.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._process:
+            self._process.kill()  # its broker is about to go, so it has nothing worth finishing
+            self._listener.join(5)
+
+    def raise_if_ended(self) -> None:
+        if (status := self._process.poll()) is None:
+            return
+        self._listener.join(5)
+        words = "\n".join(self._last_lines)
+        _, found, reason = f"\n{words}".rpartition(f"\n{_ERROR}")
+        error = EmbedstreamError(reason if found else f"The worker ended with status {status}.\n{words}")
+        error.exit_status = 2 if status == 2 else 1
+        raise error
+
+    def _listen(self) -> None:
+        for data in self._process.stderr or ():
+            line = data.decode(errors="replace").rstrip()
+            try:
+                entry = json.loads(line)
+                level, message = entry["level"], entry["message"]
+            except (ValueError, TypeError, KeyError):
+                self._last_lines.append(line)
+                continue
+            if entry.get("event") == "started":
+                self.started_at, self.started = time.monotonic(), entry
+            elif level == "info":
+                self.activity = message
+            else:
+                note(f"{level}: {message}")
+                self._last_lines.extend(entry.get("traceback", "").splitlines())
+
+
+def _end_with_parent() -> None:
+    os.read(0, 1)  # returns when the parent's end of the pipe closes, however that happens
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    from embedstream.cli.main import main
+
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    main(["run"])
