@@ -1,0 +1,54 @@
+-- For each entry that is still ours: publish, store its document's state, acknowledge. Run twice, it
+-- publishes once. ARGV goes on with, for each entry:
+--   entry id, [document id, state expected, state to store,] index in KEYS, how many to add,
+--   and for each of those: how many values, the values
+-- The reply has a letter for each: Committed, Gone from the pending list, Not ours, or Stale state.
+local documents = KEYS[4]
+
+local function refusal(key, kind, command, ...)
+  local found = redis.call('TYPE', key).ok
+  if found ~= kind and found ~= 'none' then
+    return 'WRONGTYPE the key ' .. key .. ' holds a ' .. found .. ', not a ' .. kind
+  elseif not redis.acl_check_cmd(command, key, ...) then
+    return 'NOPERM this user may not run ' .. command .. ' on ' .. key
+  end
+end
+
+local refused = refusal(input, 'stream', 'XACK', group, '0-0')
+  or refusal(KEYS[2], 'stream', 'XADD', '*', 'id', '')
+  or refusal(KEYS[3], 'stream', 'XADD', '*', 'id', '')
+  or (documents and refusal(documents, 'hash', 'HSET', '', ''))
+if refused then return redis.error_reply(refused) end
+
+local has_group = our_group() ~= nil
+local verdicts, at = {}, 3
+while at <= #ARGV do
+  local id, document, expected, state = ARGV[at], nil, nil, ''
+  if documents then
+    document, expected, state = ARGV[at + 1], ARGV[at + 2], ARGV[at + 3]
+    at = at + 3
+  end
+  local stream, adds = KEYS[tonumber(ARGV[at + 1])], tonumber(ARGV[at + 2])
+  at = at + 3
+
+  local row, verdict = has_group and pending(id), 'C'
+  if not row then
+    verdict = has_group and 'G' or 'N'
+  elseif row[2] ~= me then
+    verdict = 'N'
+  elseif state ~= '' and (redis.call('HGET', documents, document) or '') ~= expected then
+    verdict = 'S'
+  end
+
+  for _ = 1, adds do
+    local last = at + tonumber(ARGV[at])
+    if verdict == 'C' then redis.call('XADD', stream, '*', unpack(ARGV, at + 1, last)) end
+    at = last + 1
+  end
+  if verdict == 'C' then
+    if state ~= '' then redis.call('HSET', documents, document, state) end
+    redis.call('XACK', input, group, id)
+  end
+  verdicts[#verdicts + 1] = verdict
+end
+return table.concat(verdicts)
