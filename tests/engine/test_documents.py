@@ -1,0 +1,82 @@
+import itertools
+import threading
+
+import numpy as np
+import pytest
+
+from embedstream.errors import Reason
+from tests.support.engine import numbered
+from tests.support.worker import wait_until
+
+
+def document(sentences):
+    return " ".join(f"The fox is number {n} in this text." for n in range(sentences))
+
+
+@pytest.fixture
+def chunking(rig):
+    return lambda **options: rig(overlong="chunk", max_batch_tokens=128, **options)
+
+
+@pytest.mark.parametrize("prompt_name", [None, "query"])
+def test_every_job_ends_in_its_chunks_in_order_each_with_its_own_vector(chunking, prompt_name):
+    rig = chunking(chunk_tokens=40, chunk_overlap=4)
+    texts = ["short", "1 " * 60, document(20), document(500)]
+    results = rig.run(texts, prompt_name)
+    assert [len(chunks) > 1 for chunks in results] == [False, True, True, True]
+    for text, chunks in zip(texts, results, strict=True):
+        assert (chunks[0].start, chunks[-1].end) == (0, len(text))
+        assert all(a.start < b.start <= a.end for a, b in itertools.pairwise(chunks))
+        assert all(chunk.tokens <= 40 and not chunk.truncated for chunk in chunks)
+        some = chunks[::7]
+        rig.assert_right([text[chunk.start : chunk.end] for chunk in some], zip(some), prompt_name)
+
+
+def test_the_largest_document_holds_up_neither_a_short_text_nor_a_shorter_document(chunking):
+    rig, gate = chunking(backend={"lanes": 1}), threading.Semaphore(0)
+    rig.backend.fault = lambda *_: gate.acquire(timeout=120)
+    (huge,) = rig.submit([("The fox is not a dog. " * 400_000)[: 8 << 20]])
+    wait_until(lambda: rig.backend.running)
+    short, medium = rig.submit(["short", document(500)])
+    wait_until(lambda: any(piece.job is short for piece in rig.engine._batcher._arrivals.copy()))
+    gate.release(6)
+    rig.results([short])
+    gate.release(600)
+    rig.results([medium])
+    assert huge not in dict(rig.finished)
+    gate.release(1000)
+
+
+def test_many_long_documents_all_finish_among_short_texts(chunking, monkeypatch):
+    monkeypatch.setattr("embedstream.engine.intake.TURN_CHARACTERS", 300)
+    texts = [text for n, short in enumerate(numbered(30)) for text in (document(10 + n), short)]
+    for text, chunks in zip(texts, chunking().run(texts), strict=True):
+        assert "".join(text[chunk.start : chunk.end] for chunk in chunks) == text
+
+
+@pytest.mark.parametrize("sentences", [30, 50_000])
+def test_one_bad_chunk_fails_its_whole_document_once_and_no_other(chunking, sentences):
+    rig = chunking()
+    poison = rig.tokens("%").ids[1]
+
+    def fault(batch, vectors, safe):
+        vectors[[poison in text.ids for text in batch]] = np.nan
+
+    rig.backend.fault = fault
+    bad, good = rig.run([f"{document(10)} % {document(5)} % {document(sentences)}", document(30)])
+    assert bad.reason is Reason.BAD_VECTOR
+    assert good[-1].end == len(document(30))
+    rig.run(numbered(20))
+    assert len(rig.backend.passes) < 100
+
+
+def test_a_discarded_document_is_cut_no_further_and_never_finishes(chunking):
+    rig, release = chunking(), threading.Event()
+    rig.backend.fault = lambda *_: release.wait(120)
+    (huge,) = rig.submit([document(50_000)])
+    wait_until(lambda: rig.backend.running)
+    rig.engine.discard(lambda job: job is huge)
+    release.set()
+    (after,) = rig.run([document(500)])
+    assert len(rig.finished) == 1
+    assert rig.counted("batch_texts_sum") <= len(after) + 2 * 3  # a batch on each lane
