@@ -1,0 +1,157 @@
+"""RedisBroker driven in-process: the test plays the pipeline."""
+
+import asyncio
+import hashlib
+import time
+
+from embedstream.brokers.in_flight import InFlight
+from embedstream.brokers.redis.broker import RedisBroker
+from embedstream.messages.records import Change, Kind, Outcome, chunk_id
+from embedstream.settings import Settings
+from embedstream.telemetry.metrics import REGISTRY
+
+PATIENCE_SECONDS = 60
+
+
+def counter(name):
+    return REGISTRY.get_sample_value(f"embedstream_{name}_total")
+
+
+async def until(condition):
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition was not met"
+        await asyncio.sleep(0.01)
+    return value
+
+
+def embedded(record):
+    """The result is the text itself."""
+    return Outcome(record, Kind.EMBEDDED, [(record.id or record.source, record.header(b"text"))])
+
+
+def digest(*parts):
+    return tuple(part and hashlib.blake2b(part, digest_size=16).digest() for part in parts)
+
+
+def chunked(record):
+    """One chunk for each word of the text, as a tracked document; no words is a delete."""
+    text = record.header(b"text")
+    if not text:
+        return Outcome(record, Kind.DELETED, change=Change(record.id, True))
+    outputs = [(chunk_id(record.id, index), word) for index, word in enumerate(text.split())]
+    return Outcome(record, Kind.EMBEDDED, outputs, change=Change(record.id, True, digest(text, b"metadata")))
+
+
+def unchanged(record, *, placeholder=False):
+    parts = digest(None if placeholder else record.header(b"text"), b"metadata")
+    return Outcome(record, Kind.SKIPPED, change=Change(record.id, True, parts))
+
+
+class Driver:
+    """One broker, and its listener."""
+
+    def __init__(self, settings):
+        self.in_flight = InFlight(settings.max_in_flight, settings.max_in_flight_bytes)
+        self.broker = RedisBroker(settings, self.in_flight, self)
+        self.done, self.lost, self.refused = [], [], []
+        self.running = None
+
+    def committed(self, outcomes):
+        self.done += outcomes
+
+    def dropped(self, records):
+        self.lost += records
+
+    def skip_refused(self, records):
+        self.refused += records
+
+    async def start(self):
+        await self.broker.connect()
+        self.running = asyncio.create_task(self.broker.run())
+
+    async def fetch_once(self):
+        records = await self.broker.fetch()
+        for record in records:
+            record.id = (record.header(b"id") or b"").decode(errors="replace") or None
+        return records
+
+    async def fetch(self, count):
+        records = []
+        async with asyncio.timeout(PATIENCE_SECONDS):
+            while len(records) < count:
+                records += await self.fetch_once()
+        return records
+
+    async def commit(self, outcomes):
+        wanted = len(self.done) + len(outcomes)
+        self.broker.settle(outcomes)
+        await until(lambda: len(self.done) >= wanted or (self.running.done() and self.running.result()))
+
+    async def work(self, until_true, outcome_of=embedded):
+        async with asyncio.timeout(PATIENCE_SECONDS):
+            while not until_true():
+                self.broker.settle([outcome_of(record) for record in await self.fetch_once()])
+
+    async def fall_silent(self):
+        """As a crash or a freeze looks to the server."""
+        if self.running:
+            self.running.cancel()
+            await asyncio.gather(self.running, return_exceptions=True)
+
+    def wake(self):
+        self.running = asyncio.create_task(self.broker.run())
+
+    async def close(self):
+        await self.fall_silent()
+        await self.broker.close()
+
+
+class Rig:
+    """Fresh streams on one server, and the brokers that work on them."""
+
+    def __init__(self, outside, names):
+        self.outside, self.client, self.names = outside, outside.client, names
+        self.drivers = []
+
+    def settings(self, **changes):
+        ours = {"broker": self.outside.url, "input": self.names.input, "output": self.names.output}
+        return Settings(**ours | changes)
+
+    async def start(self, **changes):
+        self.drivers.append(Driver(self.settings(**changes)))
+        await self.drivers[-1].start()
+        return self.drivers[-1]
+
+    def add(self, *texts, to=None):
+        """Each is "id:text". Returns the entry ids."""
+        pipeline = self.client.pipeline(transaction=False)
+        for item in texts:
+            pipeline.xadd(to or self.names.input, dict(zip(("id", "text"), item.split(":", 1), strict=True)))
+        return pipeline.execute()
+
+    def add_numbered(self, count, text="text"):
+        return self.add(*(f"{number}:{text}" for number in range(count)))
+
+    def results(self):
+        """Each as "id:data", and a delete as "id:"."""
+        return [
+            f"{message.key.decode()}:{'' if b'deleted' in message.value else message.value.decode()}"
+            for message in self.outside.read(self.names.output)
+        ]
+
+    def pending(self):
+        return self.client.xpending_range(self.names.input, self.names.group, "-", "+", 10_000)
+
+    def consumers(self):
+        return self.client.xinfo_consumers(self.names.input, self.names.group)
+
+    def age_pending(self):
+        """As if their owners had been silent for an hour."""
+        for row in self.pending():
+            ours = (self.names.input, self.names.group, row["consumer"], 0, [row["message_id"]])
+            self.client.xclaim(*ours, idle=3_600_000, justid=True)
+
+    async def close(self):
+        for driver in self.drivers:
+            await driver.close()
