@@ -1,0 +1,165 @@
+"""Settings, as the Kafka client needs them. No message here repeats a secret or an option's value."""
+
+import difflib
+import os
+import re
+import socket
+import ssl
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from embedstream.errors import SettingsError
+from embedstream.settings import Settings
+
+Address = tuple[str, int]
+
+CODECS = ("none", "gzip", "snappy", "lz4", "zstd")  # in the order of their codes on the wire
+
+# None of these can weaken the delivery guarantee. Each has its choices, or its range.
+SAFE_OPTIONS: dict[str, tuple[str, ...] | range | None] = {
+    "batch.size": range(1, (16 << 20) + 1),
+    "client.id": None,
+    "compression.type": CODECS,
+    "connections.max.idle.ms": range(1000, 2**31),
+    "fetch.max.wait.ms": range(10, 5001),
+    "heartbeat.interval.ms": range(10, 2**31),
+    "max.partition.fetch.bytes": range(1, (16 << 20) + 1),
+    "request.timeout.ms": range(1000, 2**31),
+    "ssl.endpoint.identification.algorithm": ("https", "none"),
+    "transaction.timeout.ms": range(1000, 2**31),
+}
+_SERVER = re.compile(r"(?:\[(?P<ipv6>[0-9a-fA-F:.]+)\]|(?P<host>[\w.-]+))(?::(?P<port>\d{1,5}))?")
+
+
+@dataclass(frozen=True)
+class Options:
+    servers: Sequence[Address]
+    connection: dict[str, Any] = field(repr=False)  # keywords for aiokafka's connections; holds the password
+    codec: int
+    batch_bytes: int
+    partition_fetch_bytes: int
+    fetch_wait_seconds: float
+    heartbeat_seconds: float
+    idle_seconds: float
+    request_seconds: float
+    transaction_seconds: float
+
+
+def read_options(settings: Settings) -> Options:
+    given = _parse(settings.kafka_option)
+    session = settings.session_timeout
+
+    def seconds(name: str, default: float) -> float:
+        return int(given[name]) / 1000 if name in given else default
+
+    heartbeat = seconds("heartbeat.interval.ms", min(1, session / 10))
+    if heartbeat > session / 3:
+        raise SettingsError(
+            "--kafka-option heartbeat.interval.ms must be within a third of --session-timeout."
+        )
+    check_hostname = given.get("ssl.endpoint.identification.algorithm") != "none"
+    return Options(
+        servers=_servers(settings.broker),
+        connection={
+            "client_id": given.get("client.id", f"embedstream-{socket.gethostname()}-{os.getpid()}"),
+            "security_protocol": settings.security_protocol,
+            "ssl_context": _tls(settings, check_hostname),
+            **_sasl(settings),
+        },
+        codec=CODECS.index(given.get("compression.type", "none")),
+        batch_bytes=int(given.get("batch.size", 1 << 20)),
+        partition_fetch_bytes=int(given.get("max.partition.fetch.bytes", 1 << 20)),
+        fetch_wait_seconds=seconds("fetch.max.wait.ms", 0.5),
+        heartbeat_seconds=heartbeat,
+        idle_seconds=seconds("connections.max.idle.ms", 180),
+        request_seconds=seconds("request.timeout.ms", min(max(session, 5), 30)),
+        transaction_seconds=seconds("transaction.timeout.ms", min(max(2 * session, 10), 900)),
+    )
+
+
+def _parse(options: Sequence[str]) -> dict[str, str]:
+    given = {}
+    for option in options:
+        spelt, equals, value = option.partition("=")
+        name, value = spelt.strip().replace("_", "."), value.strip()
+        if not equals or not re.fullmatch(r"[a-z0-9.]+", name):
+            raise SettingsError("--kafka-option takes NAME=VALUE, such as compression.type=zstd.")
+        if name not in SAFE_OPTIONS:
+            nearest = difflib.get_close_matches(name, SAFE_OPTIONS, n=1, cutoff=0.8)
+            cure = f"Did you mean {nearest[0]}?" if nearest else f"These are: {', '.join(SAFE_OPTIONS)}."
+            raise SettingsError(f"--kafka-option {name} is not one of those that are safe to set. {cure}")
+        allowed = SAFE_OPTIONS[name]
+        if isinstance(allowed, tuple) and value not in allowed:
+            raise SettingsError(f"--kafka-option {name} must be one of {', '.join(allowed)}.")
+        if isinstance(allowed, range) and not (re.fullmatch(r"[0-9]{1,10}", value) and int(value) in allowed):
+            raise SettingsError(f"--kafka-option {name} must be a number from {allowed[0]} to {allowed[-1]}.")
+        given[name] = value
+    return given
+
+
+def _servers(url: str) -> list[Address]:
+    if "@" in url:
+        raise SettingsError(
+            "A kafka:// address takes no credentials. Use --sasl-username and --sasl-password."
+        )
+    servers = []
+    for server in url.removeprefix("kafka://").rstrip("/").split(","):
+        found = _SERVER.fullmatch(server.strip().removeprefix("kafka://"))
+        port = int(found["port"] or 9092) if found else 0
+        if not found or not 0 < port < 65536:
+            raise SettingsError("--broker must look like kafka://host:port[,host:port].")
+        servers.append((found["ipv6"] or found["host"], port))
+    return servers
+
+
+def _sasl(settings: Settings) -> dict[str, str | None]:
+    protocol = settings.security_protocol
+    if not protocol.startswith("SASL"):
+        if settings.username or settings.password:
+            raise SettingsError(
+                f"A user or password is set, but --security-protocol {protocol} does not log in. "
+                "Give SASL_SSL or SASL_PLAINTEXT."
+            )
+        return {}
+    if not (settings.username and settings.password):
+        raise SettingsError(f"--security-protocol {protocol} needs --sasl-username and --sasl-password.")
+    return {
+        "sasl_mechanism": settings.sasl_mechanism,
+        "sasl_plain_username": settings.username,
+        "sasl_plain_password": settings.password,
+    }
+
+
+def _tls(settings: Settings, check_hostname: bool) -> ssl.SSLContext | None:
+    authority, certificate, key = (
+        settings.ssl_ca_location,
+        settings.ssl_certificate_location,
+        settings.ssl_key_location,
+    )
+    if not settings.security_protocol.endswith("SSL"):
+        if authority or certificate or key:
+            raise SettingsError(
+                f"TLS files are set, but --security-protocol {settings.security_protocol} does not encrypt. "
+                "Give SSL or SASL_SSL."
+            )
+        return None
+    if key and not certificate:
+        raise SettingsError("--ssl-key-location needs --ssl-certificate-location.")
+    try:
+        context = ssl.create_default_context(cafile=authority)
+    except OSError as error:
+        raise SettingsError(
+            f"--ssl-ca-location {authority} cannot be read ({error.strerror}). Give a PEM file."
+        ) from None
+    context.check_hostname = check_hostname
+    try:
+        if certificate:
+            # With no password at all, OpenSSL would ask for one on the terminal.
+            context.load_cert_chain(certificate, key, settings.ssl_key_password or "")
+    except OSError as error:
+        raise SettingsError(
+            f"The client's certificate {certificate} or its key cannot be read ({error.strerror}). "
+            "Check --ssl-certificate-location, --ssl-key-location and --ssl-key-password."
+        ) from None
+    return context

@@ -1,0 +1,184 @@
+"""The topics: finding them, creating them, and what each will take."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+
+from aiokafka.protocol.admin import CreateTopicsRequest, DescribeConfigsRequest
+
+from embedstream.brokers.kafka.cluster import Cluster
+from embedstream.brokers.kafka.faults import Code, Patience, Transient, code_name
+from embedstream.errors import BrokerError
+from embedstream.settings import Settings
+
+log = logging.getLogger(__name__)
+
+BROKER_DEFAULT = -1
+DEFAULT_MAX_BYTES = 1048588  # Kafka's own max.message.bytes
+MOST_BYTES = 64 << 20  # a broker cuts the connection, and says nothing, at a request of 100 MiB
+NEVER_EXPIRES = {"cleanup.policy": "delete", "retention.ms": "-1", "retention.bytes": "-1"}
+# The open segment is never compacted, and a takeover reads all of it.
+COMPACTED = {"cleanup.policy": "compact", "segment.bytes": str(64 << 20)}
+_TOPIC_RESOURCE = 2
+_REQUEST_TIMED_OUT = 7
+
+
+@dataclass(eq=False)
+class Topic:
+    name: str
+    partitions: int
+    max_bytes: int = DEFAULT_MAX_BYTES  # of a batch that holds one record
+    batch_bytes: int = DEFAULT_MAX_BYTES  # to fill a batch to
+    config: Mapping[str, str] | None = None  # None if this user may not read it
+
+    @property
+    def policies(self) -> set[str]:
+        return {policy.strip() for policy in (self.config or {}).get("cleanup.policy", "").split(",")}
+
+    def configure(self, config: Mapping[str, str] | None) -> None:
+        if config is not None and config != self.config:
+            self.config = config
+            limit = int(config.get("max.message.bytes", DEFAULT_MAX_BYTES))
+            self.max_bytes = self.batch_bytes = min(limit, MOST_BYTES)
+
+    def refused(self, batch_bytes: int, records: int) -> None:
+        """Learn from a batch that was too large, since the limit may be hidden or just lowered."""
+        if records == 1:
+            self.max_bytes = min(self.max_bytes, batch_bytes - 1)
+        self.batch_bytes = min(self.batch_bytes, batch_bytes // 2)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The worker's topics."""
+
+    input: Topic
+    output: Topic
+    dead_letter: Topic
+    state: Topic | None  # only when documents are tracked
+
+    @property
+    def written(self) -> list[Topic]:
+        return [topic for topic in (self.output, self.dead_letter, self.state) if topic]
+
+
+def state_topic(settings: Settings) -> str:
+    return f"{settings.output}.state"
+
+
+def written_topics(settings: Settings) -> dict[str, Mapping[str, str]]:
+    """Each topic that the worker writes, with the settings to create it with."""
+    topics: dict[str, Mapping[str, str]] = {settings.output: {}, settings.dead_letter: NEVER_EXPIRES}
+    if settings.track_documents:
+        if state_topic(settings) in (settings.input, settings.dead_letter):
+            raise BrokerError(
+                f"{state_topic(settings)} holds document state. Use another name for that topic."
+            )
+        topics[state_topic(settings)] = COMPACTED
+    return topics
+
+
+class Topics:
+    def __init__(self, cluster: Cluster, patience: Patience) -> None:
+        self._cluster = cluster
+        self._patience = patience
+
+    async def find(self, name: str) -> Topic | None:
+        return await self._patience.persist(partial(self._describe, name))
+
+    async def ensure(
+        self, name: str, partitions: int = BROKER_DEFAULT, config: Mapping[str, str] | None = None
+    ) -> Topic:
+        if topic := await self.find(name):
+            return topic
+        created = await self.create(name, partitions, config or {})
+
+        async def appear() -> Topic:
+            if topic := await self._describe(name):
+                return topic
+            raise Transient(f"The new topic {name} has not appeared")
+
+        topic = await self._patience.persist(appear)
+        if created:
+            log.info("Created the topic %s with %d partition(s)", name, topic.partitions)
+        return topic
+
+    async def create(
+        self, name: str, partitions: int, config: Mapping[str, str], *, dry_run: bool = False
+    ) -> bool:
+        """False if someone else just did."""
+
+        async def attempt() -> bool:
+            await self._cluster.metadata([])
+            wanted = [(name, partitions, BROKER_DEFAULT, [], list(config.items()))]
+            request = CreateTopicsRequest(wanted, int(self._cluster.options.request_seconds * 1000), dry_run)
+            _, error, said = (await self._cluster.ask(self._cluster.controller, request)).topic_errors[0]
+            if error in (Code.NOT_CONTROLLER, Code.THROTTLING_QUOTA_EXCEEDED, _REQUEST_TIMED_OUT):
+                self._cluster.check(error, f"create the topic {name}")
+            if error and error != Code.TOPIC_ALREADY_EXISTS:
+                how = [f"{partitions} partition(s)"] * (partitions > 0) + list(map("=".join, config.items()))
+                raise BrokerError(
+                    f"The topic {name} does not exist, and Kafka refused to create it "
+                    f"({code_name(error)}{f': {said}' if said else ''}). "
+                    f"Create it{' with ' if how else ''}{', '.join(how)}, or allow this user to."
+                )
+            return not error
+
+        return await self._patience.persist(attempt)
+
+    async def prepare(self, settings: Settings) -> Layout:
+        wanted = written_topics(settings)
+        source = await self.ensure(settings.input)
+        made = {name: await self.ensure(name, source.partitions, config) for name, config in wanted.items()}
+        state = made[state_topic(settings)] if settings.track_documents else None
+        if state:
+            check_state_topic(state, source)
+        for topic in made.values():
+            if topic.config is None:
+                log.warning(
+                    "Taking %s to accept %d bytes a message: this user lacks DescribeConfigs on it",
+                    topic.name,
+                    topic.max_bytes,
+                )
+        return Layout(source, made[settings.output], made[settings.dead_letter], state)
+
+    async def reconfigure(self, topic: Topic) -> None:
+        topic.configure(await self._patience.persist(partial(self._read_config, topic.name)))
+
+    async def _describe(self, name: str) -> Topic | None:
+        found = (await self._cluster.metadata([name]))[name]
+        if found.error == Code.UNKNOWN_TOPIC_OR_PARTITION:
+            return None
+        self._cluster.check(found.error, f"describe the topic {name}")
+        topic = Topic(name, len(found.leaders))
+        topic.configure(await self._read_config(name))
+        return topic
+
+    async def _read_config(self, name: str) -> dict[str, str] | None:
+        wanted = [(_TOPIC_RESOURCE, name, ["max.message.bytes", "cleanup.policy"])]
+        error, *_, entries = (await self._cluster.ask_any(DescribeConfigsRequest(wanted))).resources[0]
+        if error == Code.TOPIC_AUTHORIZATION_FAILED:
+            return None
+        self._cluster.check(error, f"describe the topic {name}")
+        return {entry[0]: entry[1] for entry in entries}
+
+
+def check_state_topic(state: Topic, source: Topic) -> None:
+    if state.config is None:
+        raise BrokerError(
+            f"The topic {state.name} must be compact-only, and this user cannot check that. "
+            "Grant DescribeConfigs on it."
+        )
+    if state.policies != {"compact"}:
+        raise BrokerError(
+            f"The topic {state.name} has cleanup.policy={state.config.get('cleanup.policy')}, so it would "
+            "forget documents and leave their chunks behind. Set cleanup.policy=compact."
+        )
+    if state.partitions != source.partitions:
+        raise BrokerError(
+            f"The input {source.name} has {source.partitions} partition(s), but {state.name} remembers "
+            f"documents in {state.partitions}: a document would be looked for in the wrong one, and its old "
+            "chunks left behind. Backfill to a new --output, from an input whose partition count "
+            "never changed."
+        )
