@@ -5,6 +5,7 @@ from embedstream.messages.records import (
     DLQ_CUT,
     DLQ_DETAIL,
     DLQ_GROUP,
+    DLQ_ID,
     DLQ_REASON,
     DLQ_SOURCE,
     REPLAY_GROUP,
@@ -14,7 +15,7 @@ from embedstream.messages.records import (
 )
 
 MAX_DETAIL_CHARACTERS = 500
-_LETTER_NAMES = frozenset({DLQ_REASON, DLQ_DETAIL, DLQ_SOURCE, DLQ_GROUP, DLQ_CUT})
+_LETTER_NAMES = frozenset({DLQ_REASON, DLQ_DETAIL, DLQ_SOURCE, DLQ_GROUP, DLQ_ID, DLQ_CUT})
 
 
 def letter_headers(record: Record, fault: BadMessage, group: str, *, cut: bool = False) -> Headers:
@@ -25,6 +26,8 @@ def letter_headers(record: Record, fault: BadMessage, group: str, *, cut: bool =
         (DLQ_SOURCE, record.source.encode()),
         (DLQ_GROUP, group.encode()),
     ]
+    if record.id is not None:
+        headers.append((DLQ_ID, record.id[:MAX_DETAIL_CHARACTERS].encode(errors="replace")))
     return [*headers, (DLQ_CUT, str(record.size).encode())] if cut else headers
 
 

@@ -16,6 +16,7 @@ DLQ_REASON = b"dlq.reason"
 DLQ_DETAIL = b"dlq.detail"
 DLQ_SOURCE = b"dlq.source"
 DLQ_GROUP = b"dlq.group"
+DLQ_ID = b"dlq.id"  # the id as the worker read it, where it could
 DLQ_CUT = b"dlq.cut"  # only on a letter that was cut: the original's size in bytes
 REPLAY_GROUP = b"dlq.replay.group"  # a replay is for this group alone
 REPLAY_SOURCE = b"dlq.replay.source"  # the first source, which is the id of a message that has none
