@@ -1,0 +1,25 @@
+# From the repository's root: docker build -f deploy/Dockerfile -t embedstream .
+FROM python:3.12-slim AS build
+RUN python -m venv /opt/venv
+ENV PATH=/opt/venv/bin:$PATH PIP_NO_CACHE_DIR=1
+# PyPI's torch brings gigabytes of CUDA libraries with it.
+ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
+RUN pip install --index-url "$TORCH_INDEX" torch
+WORKDIR /src
+COPY LICENSE README.md pyproject.toml ./
+COPY worker worker
+RUN pip install ".[onnx]"
+
+FROM python:3.12-slim
+RUN useradd --uid 10001 --create-home embedstream && install -d -o 10001 -g 10001 /models
+COPY --from=build /opt/venv /opt/venv
+ENV PATH=/opt/venv/bin:$PATH \
+    HF_HOME=/models \
+    EMBEDSTREAM_METRICS_PORT=9400
+USER 10001:10001
+VOLUME /models
+EXPOSE 9400
+HEALTHCHECK --timeout=10s --start-period=30s \
+    CMD python -c "import urllib.request as r; r.urlopen('http://127.0.0.1:$EMBEDSTREAM_METRICS_PORT/healthz')"
+ENTRYPOINT ["embedstream"]
+CMD ["run"]

@@ -1,0 +1,107 @@
+import argparse
+import json
+import re
+from pathlib import Path
+
+import pytest
+import yaml
+
+from embedstream.cli import options
+from embedstream.settings import GROUPS
+
+ROOT = Path(__file__).parents[2]
+DEPLOY = ROOT / "deploy"
+DOCKERFILES = ["Dockerfile", "Dockerfile.cuda"]
+
+
+def settings_from(environment):
+    assert options.unknown_variables(environment) == []
+    return options.read_settings(argparse.Namespace(config=None), environment, GROUPS)
+
+
+def image_environment(dockerfile):
+    return dict(re.findall(r"(EMBEDSTREAM_\w+)=(\S+)", (DEPLOY / dockerfile).read_text()))
+
+
+def render(tool, overlay):
+    documents = yaml.safe_load_all(tool("kubectl", "kustomize", DEPLOY / "kubernetes" / overlay))
+    by_kind = {document["kind"]: document for document in documents}
+    return (
+        by_kind,
+        by_kind["Deployment"]["spec"]["template"]["spec"],
+        settings_from(by_kind["ConfigMap"]["data"]),
+    )
+
+
+@pytest.mark.parametrize("dockerfile", DOCKERFILES)
+def test_an_image_copies_what_the_context_holds_and_runs_without_root(dockerfile):
+    text = (DEPLOY / dockerfile).read_text()
+    copied = {name for line in re.findall(r"^COPY (?!--)(.*)", text, re.M) for name in line.split()[:-1]}
+    assert copied == set(re.findall(r"^!(.*)", (ROOT / ".dockerignore").read_text(), re.M))
+    assert all((ROOT / name).exists() for name in copied)
+    (extra,) = re.findall(r'pip install "\.\[(.*)\]"', text)
+    assert f"\n{extra} = [" in (ROOT / "pyproject.toml").read_text()
+    assert re.search(r"^USER [1-9]", text, re.M)
+    assert f"VOLUME {re.search(r'HF_HOME=(/[a-z]+)', text)[1]}\n" in text
+    assert f"EXPOSE {settings_from(image_environment(dockerfile)).metrics_port}\n" in text
+
+
+def test_the_compose_stack_is_valid_and_its_parts_find_each_other(tool):
+    stack = json.loads(tool("docker-compose", "-f", "deploy/compose.yaml", "config", "--format", "json"))
+    services, worker = stack["services"], stack["services"]["worker"]
+    dockerfile = Path(worker["build"]["context"], worker["build"]["dockerfile"])
+    settings = settings_from(image_environment(dockerfile) | worker["environment"])
+
+    assert (
+        settings.broker.removeprefix("kafka")
+        in services["kafka"]["environment"]["KAFKA_ADVERTISED_LISTENERS"]
+    )
+    assert settings.input in services["input-topic"]["command"]
+    assert float(worker["stop_grace_period"].removesuffix("s")) >= settings.shutdown_timeout + 5
+    (job,) = yaml.safe_load((DEPLOY / "prometheus/prometheus.yml").read_text())["scrape_configs"]
+    assert job["dns_sd_configs"] == [{"names": ["worker"], "type": "A", "port": settings.metrics_port}]
+    for service in services.values():
+        assert all(port["host_ip"] == "127.0.0.1" for port in service.get("ports", []))
+        assert all(Path(v["source"]).exists() for v in service.get("volumes", []) if v["type"] == "bind")
+
+
+@pytest.mark.parametrize("overlay", ["base", "kafka", "redis", "gpu"])
+def test_a_pod_has_probes_on_its_metrics_port_and_time_to_drain(tool, overlay):
+    by_kind, pod, settings = render(tool, overlay)
+    (container,) = pod["containers"]
+    assert container["envFrom"][0]["configMapRef"]["name"] == by_kind["ConfigMap"]["metadata"]["name"]
+    assert container["ports"] == [{"name": "metrics", "containerPort": settings.metrics_port}]
+    for probe, route in {"startup": "/healthz", "liveness": "/healthz", "readiness": "/readyz"}.items():
+        assert container[f"{probe}Probe"]["httpGet"] == {"path": route, "port": "metrics"}
+    assert pod["terminationGracePeriodSeconds"] >= settings.shutdown_timeout + 5
+    assert pod["enableServiceLinks"] is False
+    assert f"USER {pod['securityContext']['runAsUser']}:" in (DEPLOY / "Dockerfile").read_text()
+    on_gpu = overlay == "gpu"
+    assert ("nvidia.com/gpu" in container["resources"]["limits"]) == on_gpu
+    assert (settings.device == "cuda") == ("-cuda:" in container["image"]) == on_gpu
+
+
+def test_keda_watches_the_kafka_group_from_where_the_workers_start(tool):
+    by_kind, _, settings = render(tool, "kafka")
+    (trigger,) = by_kind["ScaledObject"]["spec"]["triggers"]
+    watched = trigger["metadata"]
+    assert f"{trigger['type']}://{watched['bootstrapServers']}" == settings.broker
+    assert (watched["topic"], watched["consumerGroup"]) == (settings.input, settings.group)
+    assert watched["offsetResetPolicy"] == "earliest"
+    assert int(watched["lagThreshold"]) > settings.max_in_flight
+
+
+def test_keda_watches_the_redis_groups_unread_and_pending_entries(tool):
+    by_kind, _, settings = render(tool, "redis")
+    unread, pending = (trigger["metadata"] for trigger in by_kind["ScaledObject"]["spec"]["triggers"])
+    for watched in (unread, pending):
+        assert f"redis://{watched['address']}" == settings.broker
+        assert (watched["stream"], watched["consumerGroup"]) == (settings.input, settings.group)
+    assert {"lagCount", "activationLagCount"} <= unread.keys()
+    assert int(pending["pendingEntriesCount"]) > settings.max_in_flight
+
+
+def test_the_workflow_is_valid_and_calls_the_ci_script(tool):
+    workflow = ROOT / ".github/workflows/ci.yml"
+    tool("actionlint", workflow)
+    assert yaml.safe_load(workflow.read_text())["jobs"]["test"]["steps"][-1] == {"run": ".ci/run"}

@@ -1,0 +1,79 @@
+import json
+import re
+from pathlib import Path
+
+import yaml
+from prometheus_client.parser import text_string_to_metric_families
+
+from embedstream.cli import options
+from tests.support.outside import Message
+
+ROOT = Path(__file__).parents[2]
+RULES = ROOT / "deploy/prometheus/alerts.yml"
+RULE_TESTS = ROOT / "tests/deploy/alerts_test.yml"
+MANUAL = ROOT / "docs/operating.md"
+# Of docker, pip, apt-get, useradd and Kafka's tools; and of our commands, beside the settings.
+OTHER_FLAGS = {
+    *["build", "from", "timeout", "start-period", "index-url", "no-install-recommends", "uid", "create-home"],
+    *["bootstrap-server", "list", "create", "if-not-exists", "topic", "partitions", "watch"],
+}
+
+
+def rules():
+    return yaml.safe_load(RULES.read_text())["groups"][0]["rules"]
+
+
+def dashboard_queries():
+    panels = json.loads((ROOT / "deploy/grafana/dashboard.json").read_text())["panels"]
+    return [target["expr"] for panel in panels for target in panel["targets"]]
+
+
+def all_text():
+    return "\n".join(path.read_text() for path in [MANUAL, *(ROOT / "deploy").rglob("*")] if path.is_file())
+
+
+def test_prometheus_accepts_its_configuration_and_each_alert_fires_only_when_it_should(tool):
+    tool("promtool", "check", "config", "deploy/prometheus/prometheus.yml")
+    tool("promtool", "test", "rules", RULE_TESTS)
+
+
+def test_each_alert_has_a_unit_test_and_a_cure():
+    for path in (RULE_TESTS, MANUAL):
+        assert set(re.findall(r"Embedstream[A-Z]\w+", path.read_text())) == {
+            rule["alert"] for rule in rules()
+        }
+
+
+def test_the_dashboards_queries_parse(tool, tmp_path):
+    queries = [query.replace("$__rate_interval", "1m") for query in dashboard_queries()]
+    recorded = [{"record": f"query{n}", "expr": query} for n, query in enumerate(queries)]
+    (tmp_path / "rules.yml").write_text(yaml.safe_dump({"groups": [{"name": "all", "rules": recorded}]}))
+    assert f"{len(queries)} rules found" in tool("promtool", "check", "rules", tmp_path / "rules.yml")
+
+
+def test_every_flag_and_variable_that_is_named_exists():
+    assert options.unknown_variables(dict.fromkeys(re.findall(r"EMBEDSTREAM_\w+", all_text()), "")) == []
+    assert set(re.findall(r"(?<![\w-])--([a-z][\w-]+)", all_text())) - OTHER_FLAGS <= set(options.all_names())
+
+
+def test_a_live_scrape_is_well_formed_and_has_every_metric_and_label_that_is_named(
+    tool, redis_outside, names, tiny_model, start_worker
+):
+    tool("promtool", "--version")
+    redis_outside.send(names.input, [Message(b"1", b"a text")])
+    flags = ["--broker", redis_outside.url, *names.flags, "--model", tiny_model, "--backend", "torch"]
+    worker = start_worker(*flags, metrics=True)
+    worker.until(lambda: worker.metric("embedstream_messages_total", outcome="embedded"))
+    assert [worker.get(route)[0] for route in ("/healthz", "/readyz")] == [200, 200]
+    scrape = worker.get("/metrics")[1]
+    tool("promtool", "check", "metrics", stdin=scrape)
+
+    samples = [sample for family in text_string_to_metric_families(scrape) for sample in family.samples]
+    assert set(re.findall(r"\b(?:embedstream|process)_\w+", all_text())) <= {
+        sample.name for sample in samples
+    }
+    for query in dashboard_queries() + [rule["expr"] for rule in rules()]:
+        labels = {pair for sample in samples if sample.name in query for pair in sample.labels.items()}
+        grouped = {name for listed in re.findall(r"by \((.*?)\)", query) for name in listed.split(", ")}
+        assert grouped - {"job", "instance"} <= {name for name, _ in labels}
+        assert set(re.findall(r'(\w+)="(\w+)"', query)) <= labels
