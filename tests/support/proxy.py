@@ -10,7 +10,7 @@ class Proxy:
 
     def __init__(self, target_port):
         self.target_port = target_port
-        self._writers = set()
+        self._to_clients, self._deaf = set(), set()
         self._loop = asyncio.new_event_loop()
         self._open = {"requests": asyncio.Event(), "replies": asyncio.Event()}
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
@@ -25,9 +25,9 @@ class Proxy:
     def __exit__(self, *_):
         self.close()
 
-    def cut(self):
-        """Reset every connection, losing what is under way. New ones work."""
-        self._do(lambda: [writer.transport.abort() for writer in self._writers])
+    def cut(self, deaf_for=0):
+        """Reset every connection, after losing its replies for `deaf_for` seconds. New ones work."""
+        self._wait(self._cut(deaf_for))
 
     def stall(self, *directions):
         """Hold back "requests", "replies" or both. They arrive late, even if their sender has given up."""
@@ -51,6 +51,14 @@ class Proxy:
 
         self._wait(act())
 
+    async def _cut(self, deaf_for):
+        doomed = set(self._to_clients)
+        self._deaf |= doomed
+        await asyncio.sleep(deaf_for)
+        for writer in doomed:
+            writer.transport.abort()
+        self._deaf -= doomed
+
     async def _shut(self):
         self._server.close()
         others = asyncio.all_tasks() - {asyncio.current_task()}
@@ -64,13 +72,13 @@ class Proxy:
             with contextlib.suppress(OSError, asyncio.CancelledError):
                 from_server, to_server = await asyncio.open_connection("127.0.0.1", self.target_port)
                 writers.append(to_server)
-                self._writers.update(writers)
+                self._to_clients.add(to_client)
                 await asyncio.gather(
                     self._pump(from_client, to_server, self._open["requests"]),
                     self._pump(from_server, to_client, self._open["replies"]),
                 )
         finally:
-            self._writers.difference_update(writers)
+            self._to_clients.discard(to_client)
             for writer in writers:
                 writer.transport.abort()
 
@@ -80,6 +88,7 @@ class Proxy:
                 await gate.wait()
                 if writer.is_closing():
                     break
-                writer.write(data)
-                await writer.drain()
+                if writer not in self._deaf:
+                    writer.write(data)
+                    await writer.drain()
         writer.close()

@@ -1,0 +1,39 @@
+import contextlib
+import functools
+import os
+
+import pytest
+
+from tests.faults.stages import KafkaStage, RedisStage
+
+
+@pytest.fixture(scope="package")
+def one_node_kafka(tmp_path_factory):
+    with contextlib.ExitStack() as stack:
+        yield KafkaStage(stack, tmp_path_factory.mktemp("kafka"), nodes=1)
+
+
+@pytest.fixture
+def stage(request, tmp_path_factory):
+    """Named by an indirect parameter: redis, kafka or kafka-cluster."""
+    with contextlib.ExitStack() as stack:
+        if request.param == "redis":
+            yield RedisStage(stack)
+        elif request.param == "kafka":
+            yield request.getfixturevalue("one_node_kafka")
+        else:
+            yield KafkaStage(stack, tmp_path_factory.mktemp("kafka"), nodes=3)
+
+
+@pytest.fixture(scope="package")
+def embed(tiny_model):
+    """The reference, which shares no code with the worker."""
+    from sentence_transformers import SentenceTransformer
+
+    model = SentenceTransformer(str(tiny_model), device="cpu")
+    return functools.partial(model.encode, batch_size=256, show_progress_bar=False)
+
+
+@pytest.fixture
+def seed():
+    return int(os.environ.get("FAULT_SEED", "1"))

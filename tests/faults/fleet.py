@@ -1,0 +1,102 @@
+"""Worker processes, kept at strength as a supervisor would keep them."""
+
+import signal
+import sys
+import tempfile
+import threading
+from pathlib import Path
+
+from tests.faults.launcher import GAUGE
+from tests.support.worker import Worker
+
+ROOT = Path(__file__).parents[2]
+LAUNCHER = (sys.executable, "-m", "tests.faults.launcher")
+
+
+class WatchedWorker(Worker):
+    def __init__(self, flags, env):
+        self._gauge = tempfile.NamedTemporaryFile(buffering=0)  # noqa: SIM115
+        self._gauge.write(bytes(GAUGE.size))
+        ours = {"FAULT_GAUGE": self._gauge.name, "PYTHONPATH": str(ROOT)}
+        super().__init__(*flags, env=env | ours, launcher=LAUNCHER)
+        self.chosen = False  # a fault is at work on it
+        self.expected_status = None
+
+    @property
+    def work(self):
+        """Messages in flight, and committed so far."""
+        return GAUGE.unpack(Path(self._gauge.name).read_bytes())
+
+    def end(self, number):
+        self.expected_status = 0 if number == signal.SIGTERM else -number
+        self.process.send_signal(number)
+
+
+class Fleet:
+    """`surprises` holds the log of each worker that ended unasked, or with the wrong status."""
+
+    def __init__(self, flags, size=2, env=None):
+        self.size = size
+        self.workers, self.ended, self.surprises = [], [], []
+        self._flags, self._env = flags, env or {}
+        self._lock = threading.Lock()
+        self._over = threading.Event()
+        self._supervisor = threading.Thread(target=self._supervise)
+
+    def __enter__(self):
+        self._supervisor.start()
+        return self
+
+    def __exit__(self, *_):
+        self._over.set()
+        self._supervisor.join()
+        for worker in self.workers:
+            worker.kill()
+
+    @property
+    def committed(self):
+        with self._lock:
+            return sum(worker.work[1] for worker in self.workers + self.ended)
+
+    @property
+    def in_flight(self):
+        return sum(worker.work[0] for worker in list(self.workers))
+
+    def logs(self):
+        recent = [*self.ended[-2:], *self.workers]
+        return "\n".join(f"--- {each.process.pid}, {each.work}\n{each.log[-3000:]}" for each in recent)
+
+    def choose(self, random):
+        """A worker that has messages in flight and no other fault, if there is one."""
+        with self._lock:
+            busy = [worker for worker in self.workers if not worker.chosen and all(worker.work)]
+            if not busy:
+                return None
+            worker = random.choice(busy)
+            worker.chosen = True
+            return worker
+
+    def retire(self):
+        """Ask every worker to stop. One that is still starting may have no signal handler yet."""
+        with self._lock:
+            self.size = 0
+            for worker in self.workers:
+                if worker.expected_status is None:
+                    worker.end(signal.SIGTERM if worker.events("started") else signal.SIGKILL)
+
+    def _supervise(self):
+        while not self._over.wait(0.05):
+            with self._lock:
+                for worker in [each for each in self.workers if each.process.poll() is not None]:
+                    self.workers.remove(worker)
+                    self.ended.append(worker)
+                    self._judge(worker)
+                while len(self.workers) < self.size:
+                    self.workers.append(WatchedWorker(self._flags, self._env))
+
+    def _judge(self, worker):
+        status = worker.process.returncode
+        # One that starts while the broker is away says so and exits, as it should.
+        never_started = status == 1 and not worker.events("started") and "Traceback" not in worker.log
+        if status != worker.expected_status and not never_started:
+            self.surprises.append(f"A worker ended with status {status}:\n{worker.log[-4000:]}")
