@@ -63,7 +63,7 @@ def unigram():
 def gemma_bpe():
     from transformers import GemmaTokenizer
 
-    pieces, merges = _merged([*WORDS, *(f"▁{word}" for word in WORDS)])
+    pieces, merges = _merged([*(f"▁{word}" for word in WORDS), "import"])
     specials = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>"]
     vocabulary = _numbered(
         [*specials, *(f"<0x{byte:02X}>" for byte in range(256)), "▁", *CHARACTERS, *pieces]

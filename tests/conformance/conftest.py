@@ -1,0 +1,52 @@
+import functools
+import os
+import shutil
+
+import pytest
+
+from tests.conformance import reference
+from tests.support.models import LOOK_ALIKES
+
+RUNTIMES = {
+    "torch": {"backend": "torch", "device": "cpu"},
+    "onnx": {"backend": "onnx", "device": "cpu"},
+    "torch-cuda-float32": {"backend": "torch", "device": "cuda", "dtype": "float32"},
+    "torch-cuda": {"backend": "torch", "device": "cuda"},
+    "onnx-cuda": {"backend": "onnx", "device": "cuda"},
+}
+
+
+@pytest.fixture(params=[pytest.param(n, marks=[pytest.mark.cuda] * ("cuda" in n)) for n in RUNTIMES])
+def load(request, monkeypatch):
+    """Loads a model on each runtime in turn."""
+    settings = RUNTIMES[request.param]
+    if settings["backend"] == "onnx":
+        from embedstream.engine.backends import onnx_cache, onnx_child
+
+        # The same export, without a new process that would import torch again for each model.
+        monkeypatch.setattr(onnx_cache, "_run_child", onnx_child._carry_out)
+    if settings["device"] == "cuda":
+        _skip_without_gpu(settings["backend"])
+    return functools.partial(reference.load, cache_dir=os.environ["EMBEDSTREAM_CACHE_DIR"], **settings)
+
+
+@pytest.fixture(scope="session")
+def look_alike(tmp_path_factory):
+    """A look-alike's folder by its name, built once. Not to be changed."""
+    return functools.cache(lambda name: LOOK_ALIKES[name](tmp_path_factory.mktemp(name)))
+
+
+@pytest.fixture
+def folder(tiny_model, tmp_path):
+    """A copy of the tiny model, to be changed."""
+    return shutil.copytree(tiny_model, tmp_path / "model")
+
+
+def _skip_without_gpu(backend):
+    import onnxruntime
+    import torch
+
+    if not torch.cuda.is_available():
+        pytest.skip("needs an NVIDIA GPU")
+    if backend == "onnx" and "CUDAExecutionProvider" not in onnxruntime.get_available_providers():
+        pytest.skip("needs the onnx-gpu extra")

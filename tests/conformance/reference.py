@@ -1,0 +1,78 @@
+"""sentence-transformers in float32 is the reference, and these texts are what it is compared on."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from embedstream.engine.backends import load_backend
+from embedstream.settings import ModelSettings
+
+RELATIVE_ERROR = 1e-3
+HALF_PRECISION_COSINE = 0.99
+
+AWKWARD_TEXTS = (
+    "a",
+    "import",
+    "The quick brown fox, and 12 LAZY dogs.",
+    "  spaces before, and after \n",
+    "Привет, мир. 你好世界。مرحبا بالعالم",
+    "🙂👩‍👩‍👧 e\u0301 ﬁ İ ß",
+    "bell\x07 null\x00 escape\x1b[0m zero\u200bwidth \ufeff",
+    "\x07",
+    "it spells [PAD] <pad> [SEP] </s> <|endoftext|> in the text",
+    "The first stream of words is far, far past the limit. " * 400,
+)
+
+
+def load_reference(model):
+    import torch
+    from sentence_transformers import SentenceTransformer
+
+    return SentenceTransformer(str(model), device="cpu", model_kwargs={"dtype": torch.float32})
+
+
+def texts_around_the_limit(reference):
+    """One that just fits, and one with a token too many."""
+    first = len(reference.tokenizer("the")["input_ids"])
+    fitting = "the" + " the" * (reference.max_seq_length - first)
+    assert len(reference.tokenizer(fitting)["input_ids"]) == reference.max_seq_length
+    return [fitting, f"{fitting} fox"]
+
+
+def relative_errors(found, expected):
+    return np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)
+
+
+def cosines(found, expected):
+    return (found * expected).sum(1) / np.linalg.norm(found, axis=1) / np.linalg.norm(expected, axis=1)
+
+
+@dataclass
+class Loaded:
+    model: object
+    backend: object
+    fingerprint: str
+
+    def tokens(self, texts, prompt_name=None):
+        return self.model.tokenizer.encode(texts, [self.model.prompt_for(prompt_name)] * len(texts))
+
+    def embed(self, texts, prompt_name=None):
+        return self.backend.forward(self.tokens(texts, prompt_name))
+
+    def assert_gives(self, expected, texts=AWKWARD_TEXTS, prompt_name=None):
+        """In one mixed batch, and each text alone."""
+        batch = self.tokens(texts, prompt_name)
+        self.assert_close(self.backend.forward(batch), expected)
+        self.assert_close(np.concatenate([self.backend.forward([text]) for text in batch]), expected)
+
+    def assert_close(self, found, expected):
+        assert (found.dtype, found.shape) == (np.float32, expected.shape)
+        assert self.backend.dimensions == expected.shape[1]
+        if self.backend.dtype == "float32":
+            assert relative_errors(found, expected).max() <= RELATIVE_ERROR
+        else:
+            assert cosines(found, expected).min() >= HALF_PRECISION_COSINE
+
+
+def load(model, **settings):
+    return Loaded(*load_backend(ModelSettings(model=str(model), **{"device": "cpu"} | settings)))

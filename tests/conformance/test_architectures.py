@@ -1,0 +1,55 @@
+import functools
+
+import pytest
+
+from tests.conformance.reference import AWKWARD_TEXTS, load_reference, texts_around_the_limit
+from tests.support.models import LOOK_ALIKES
+
+REAL_MODELS = (
+    "sentence-transformers/all-MiniLM-L6-v2",
+    "sentence-transformers/all-mpnet-base-v2",
+    "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
+    "intfloat/e5-small-v2",
+)
+
+
+@functools.cache
+def expectation(model):
+    reference = load_reference(model)
+    fitting, too_long = texts_around_the_limit(reference)
+    texts = [*AWKWARD_TEXTS, fitting]
+    ids = [reference.preprocess([text])["input_ids"][0].tolist() for text in texts]
+    return texts, too_long, ids, reference.encode(texts, batch_size=1)
+
+
+def checked_tokens(loaded, model):
+    texts, too_long, ids, vectors = expectation(model)
+    *batch, cut = loaded.tokens([*texts, too_long])
+    assert [text.ids for text in batch] == ids
+    assert [text.truncated for text in batch[-3:]] == [False, True, False]
+    assert (cut.ids, cut.truncated) == (ids[-1], True)
+    return batch, vectors
+
+
+@pytest.mark.parametrize("name", REAL_MODELS)
+def test_a_real_model_gives_the_reference_vectors(load, name):
+    loaded = load(name)
+    batch, vectors = checked_tokens(loaded, name)
+    alone = [[row] for row in range(len(batch))]
+    # Padding every short text to the limit would take most of this suite's time.
+    mixed = [list(range(len(batch) - 2)), [0, len(batch) - 1]]
+    for rows in alone + mixed:
+        loaded.assert_close(loaded.backend.forward([batch[row] for row in rows]), vectors[rows])
+
+
+@pytest.mark.parametrize("name", LOOK_ALIKES)
+def test_a_look_alike_gives_the_reference_vectors_on_both_paths(load, look_alike, name):
+    loaded = load(look_alike(name))
+    batch, vectors = checked_tokens(loaded, look_alike(name))
+    loaded.assert_gives(vectors, expectation(look_alike(name))[0])
+    loaded.assert_close(loaded.backend.forward_safe(batch), vectors)
+
+    backend = loaded.backend
+    if backend.name == "torch":
+        has_kernel = backend.device == "cpu" or backend.dtype != "float32"
+        assert backend.path == ("packed" if has_kernel and name not in ("mpnet", "t5") else "padded")
