@@ -161,6 +161,13 @@ def test_lists_of_cells_are_not_taken_for_lists_of_texts(read):
     assert read("rows.json", '["one", "two"]').texts == ["one", "two"]
 
 
+def test_a_line_cut_after_a_colon_does_not_take_the_next_as_its_value(read):
+    long = "x" * 400_000
+    reading = read("rows.jsonl", f'{{"text": \n{{"text": "{long}"}}\n')
+    assert (reading.texts, list(reading.bad)) == ([long], [1])
+    assert "runs to line 3" in read("rows.json", '[\n{"text":\n{"text": "x"}\n]').bad[2]
+
+
 def test_an_array_that_is_cut_short_says_so(read):
     reading = read("rows.json", json.dumps(TWO)[:-1])
     assert reading.messages == TWO

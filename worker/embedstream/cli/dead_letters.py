@@ -2,20 +2,19 @@
 
 import contextlib
 import dataclasses
-from bisect import bisect_left
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from embedstream.brokers.letters import MAX_DETAIL_CHARACTERS
 from embedstream.cli.connection import Connection
 from embedstream.cli.display import counted, progress_bar
-from embedstream.cli.replay_policy import History, Letter, Position, Verdict, judge
+from embedstream.cli.replay_policy import DOUBTS, History, Letter, Position, Verdict, judge
 from embedstream.errors import BadMessage
 from embedstream.messages.decode import Decoder
 from embedstream.messages.records import (
     DLQ_CUT,
     DLQ_GROUP,
+    DLQ_ID,
     DLQ_REASON,
     DLQ_SOURCE,
     REPLAY_GROUP,
@@ -23,8 +22,6 @@ from embedstream.messages.records import (
     Record,
 )
 from embedstream.settings import Settings
-
-DLQ_ID = b"dlq.id"
 
 
 def header(record: Record, name: bytes) -> str:
@@ -63,19 +60,27 @@ class DeadLetters:
         judged: list[Judged] = []
         places: list[tuple[str, str]] = []
         letters: list[Letter] = []
+        originals: dict[str, int] = {}
         for record, replayed in self.read():
             place = record.source, header(record, DLQ_REASON)
             if letter := self._facts(record, replayed):
                 places.append(place)
                 letters.append(letter)
+                if not letter.cut:
+                    originals[str(letter.failed_at)] = _content(record)
             else:
                 judged.append(Judged(*place, Verdict.FOREIGN))
         history = History(letters)
-        gaps: set[Position] = set()
-        if waiting := [letter for letter in letters if letter.ours and not (letter.replayed or letter.cut)]:
-            self._scan_input(history)
-            gaps = self._gaps(waiting)  # afterwards, since input may expire during the scan
-        verdicts = judge(letters, history, gaps)
+        verdicts = judge(letters, history, gaps=())
+        if any(verdict in (Verdict.SEND, *DOUBTS) for verdict in verdicts):
+            replaced = self._scan_input(history, originals)
+            # Asked after the scan, since input may expire during it.
+            hopeful = zip(letters, judge(letters, history, gaps=()), strict=True)
+            gaps = self._gaps(
+                [each for each, verdict in hopeful if verdict is Verdict.SEND and not each.anonymous]
+            )
+            gaps |= {letter.age for letter in letters if letter.failed_at in replaced}
+            verdicts = judge(letters, history, gaps)
         return judged + [Judged(*place, verdict) for place, verdict in zip(places, verdicts, strict=True)]
 
     def replay(self, positions: set[str]) -> int:
@@ -109,11 +114,15 @@ class DeadLetters:
             timestamp_ms=record.timestamp_ms,
         )
 
-    def _scan_input(self, history: History) -> None:
+    def _scan_input(self, history: History, originals: dict[str, int]) -> set[Position | None]:
+        """Returns where the input holds something else than a letter says: the topic was made anew."""
+        replaced = set()
         seen = 0
         with progress_bar(f"Looking for later input in {self._settings.input}", None) as update:
             for records in self._connection.read(self._settings.input):
                 for record in records:
+                    if record.source in originals and originals[record.source] != _content(record):
+                        replaced.add(Position.parse(record.source))
                     if header(record, REPLAY_GROUP) not in ("", self._settings.group):
                         continue
                     age = Position.parse(header(record, REPLAY_SOURCE) or record.source)
@@ -121,19 +130,18 @@ class DeadLetters:
                         history.saw(message_id, age)
                 seen += len(records)
                 update(seen, counted(seen, "message"))
+        return replaced
 
     def _gaps(self, letters: Sequence[Letter]) -> set[Position]:
-        """What is gone after a position is gone after all earlier ones too, so a few questions do."""
-        by_partition = defaultdict(list)
-        for age in sorted({letter.age for letter in letters}):
-            by_partition[age.partition].append(age)
+        gaps = set()
+        with progress_bar("Checking that no later input is gone", len(letters)) as update:
+            for done, letter in enumerate(letters):
+                if not self._connection.run(self._connection.admin.retains(str(letter.age))):
+                    gaps.add(letter.age)
+                update(done, "")
+        return gaps
 
-        def is_whole_after(age: Position) -> bool:
-            source = f"{age.partition}/{'-'.join(map(str, age.offset))}"
-            return self._connection.run(self._connection.admin.retains(source))
 
-        return {
-            age
-            for ages in by_partition.values()
-            for age in ages[: bisect_left(ages, True, key=is_whole_after)]
-        }
+def _content(record: Record) -> int:
+    """The same for every Redis entry, whose ids come from the clock and so are not used again."""
+    return hash((record.key, record.value))

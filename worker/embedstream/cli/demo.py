@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 GROUPS = (ModelSettings, FieldSettings)
 TEXTS = Path(__file__).parent.parent / "demo" / "texts.txt"
-QUERIES = ("I want my money back", "why is the database so slow?", "trouble dozing off")
+QUERIES = ("I want my money back", "I cannot log in", "how to bake bread")
 MOST_ROWS = 50_000  # the search holds them all in memory
 
 

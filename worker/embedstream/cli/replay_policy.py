@@ -16,7 +16,7 @@ class Verdict(StrEnum):
     REPLAYED = "replayed before"
     CUT = "cut to fit, so the original is lost"
     SUPERSEDED = "a later input has the same id"
-    GAP = "later input was trimmed or has expired"
+    GAP = "some later input is gone: trimmed, expired or deleted"
     SCATTERED = "the id is also in another partition"
     OTHER_ID = "the worker read another id: give its --id-field and --input-format"
 
@@ -37,6 +37,9 @@ class Position:
             return cls(partition, tuple(map(int, offset.split("-"))))
         except ValueError:
             return None
+
+    def __str__(self) -> str:
+        return f"{self.partition}/{'-'.join(map(str, self.offset))}"
 
 
 @dataclass(frozen=True, slots=True)

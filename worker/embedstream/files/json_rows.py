@@ -55,8 +55,9 @@ def _is_one_to_a_line(head: list[str]) -> bool:
     if lines[0].lstrip().startswith("["):
         # Each line a list of cells, such as ["id", "text"]: those are not two texts.
         return len(lines) > 1 and all(re.fullmatch(r"\[\s*[^\s{].*\]", line) for line in lines[:2])
-    whole = sum(line.lstrip().startswith("{") and line.endswith("}") for line in lines)
-    return whole * 2 >= len(lines) or not lines[0].lstrip().startswith("{")
+    whole = [line.lstrip().startswith("{") and line.endswith("}") for line in lines]
+    whole[-1] |= len(lines) > 1 and lines[-1].startswith('{"')  # the head may end within it
+    return whole[0] or sum(whole) * 2 >= len(lines) or not lines[0].lstrip().startswith("{")
 
 
 def parse(source: str) -> Any:
@@ -124,7 +125,12 @@ class _Stream:
             else:
                 self._advance(end)
                 return value
-        return parse(self._take_row())
+        first_line = self._line
+        source = self._take_row()
+        value = parse(source)
+        if isinstance(value, RowFault) and (more := source.rstrip().count("\n")):
+            return RowFault(f"{value} (the row runs to line {first_line + more})")
+        return value
 
     def _take_row(self) -> str:
         """Up to where the brackets close, or where a broken row gives way to the next."""

@@ -1,0 +1,79 @@
+import json
+import socket
+
+import pytest
+
+from tests.support.outside import Message
+from tests.support.terminal import HOSTILE, assert_inert
+from tests.support.worker import free_port
+
+
+def marks(ran):
+    return {
+        line.split()[1]: line.split()[0] for line in ran.out.split("\n\n")[0].splitlines() if line[0] != " "
+    }
+
+
+@pytest.fixture
+def check(cli, tiny_model):
+    return lambda *flags: cli("check", "--model", tiny_model, "--backend", "torch", *flags)
+
+
+def test_a_good_set_up_passes_and_is_left_as_it_was(check, outside, names, broker):
+    good = Message(b"a", json.dumps({"text": HOSTILE}).encode())
+    outside.send(
+        names.input, [good, Message(b"b", b"{"), Message(b"c", b'{"text": "x", "prompt_name": "no"}')]
+    )
+    ran = check(*broker)
+    assert ran.status == 0, ran.out
+    fine = dict.fromkeys(("broker", "topics", "permissions", "model", "device", "output"), "ok")
+    assert marks(ran).items() >= (fine | {"input": "warn"}).items()
+    assert all(words in ran.out for words in ("1 of the last 3", "1 malformed", "1 unknown_prompt"))
+    assert_inert(ran.out)
+    assert outside.uncommitted(names.input, names.group) == 3
+    assert outside.read(names.output) == outside.read(names.dead_letter) == []
+
+
+def test_another_fingerprint_on_the_output_fails_as_run_would(check, outside, names, broker):
+    delete = Message(b"a", None if outside.kind == "kafka" else b'{"id": "a", "deleted": true}')
+    outside.create(names.input)
+    outside.send(names.output, [Message(b"a", b'{"vector": [1], "fingerprint": "beef"}'), *[delete] * 30])
+    ran = check(*broker)
+    assert (ran.status, marks(ran)["output"], "beef" in ran.out) == (2, "FAIL", True)
+    allowed = check(*broker, "--allow-mixed-output")
+    assert (allowed.status, marks(allowed)["output"]) == (0, "warn")
+
+
+def test_input_that_the_settings_cannot_read_fails_with_the_cure(check, redis_outside, names):
+    redis_outside.send(names.input, [Message(b"a", b'{"body": "words"}')])
+    flags = ["--broker", redis_outside.url, *names.flags]
+    ran = check(*flags)
+    assert (ran.status, marks(ran)["input"], "--text-field" in ran.out) == (1, "FAIL", True)
+    assert 'id a, text "words"' in check(*flags, "--text-field", "body").out
+
+
+def test_the_model_is_checked_though_the_broker_is_away(check):
+    ran = check("--broker", f"redis://:hunter22@127.0.0.1:{free_port()}")
+    assert ran.status == 1
+    assert marks(ran).items() >= {"broker": "FAIL", "topics": "-", "model": "ok", "input": "-"}.items()
+    assert "hunter22" not in ran.out + ran.err
+
+
+def test_the_model_the_device_and_the_port_each_take_their_own_blame(check, redis_outside, names, tmp_path):
+    flags = ["--broker", redis_outside.url, *names.flags]
+    ran = check(*flags, "--model", tmp_path)
+    assert (ran.status, marks(ran)["model"], marks(ran)["device"], marks(ran)["input"]) == (
+        2,
+        "FAIL",
+        "-",
+        "ok",
+    )
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = ["--metrics-host", "127.0.0.1", "--metrics-port", taken.getsockname()[1]]
+        ran = check(*flags, "--device", "cuda:99", *port)
+    assert (ran.status, marks(ran)["model"], marks(ran)["device"], marks(ran)["metrics"]) == (
+        2,
+        "ok",
+        "FAIL",
+        "FAIL",
+    )

@@ -1,0 +1,69 @@
+import json
+import signal
+
+import pytest
+
+from embedstream.brokers.admin import GroupStatus, Progress
+from embedstream.cli.status import describe, make_report
+from embedstream.settings import Settings
+from tests.support.outside import Message
+from tests.support.redis_server import RedisServer
+from tests.support.terminal import HOSTILE, assert_inert, started
+
+QUICK = ("--interval", "0.05")
+
+
+def reading(committed, produced, members=("w",)):
+    return GroupStatus(
+        [Progress(f"t/{n}", produced - committed, committed, produced) for n in (0, 1)], members, 0
+    )
+
+
+@pytest.mark.parametrize(
+    ("after", "seconds", "words"),
+    [
+        (reading(300, 10_100), 98, "in about 98 s"),
+        (reading(100, 10_200), None, "add workers"),
+        (reading(0, 10_000), None, "nothing was committed"),
+        (reading(0, 10_000, members=()), None, "no worker is running"),
+        (reading(10_000, 10_000), 0, "caught up"),
+    ],
+)
+def test_the_time_to_catch_up_allows_for_what_arrives(after, seconds, words):
+    report = make_report(Settings(), reading(0, 10_000), after, seconds=2)
+    assert report["seconds_to_catch_up"] == seconds
+    assert words in "\n".join(describe(report))
+
+
+def test_a_member_s_name_stays_text():
+    status = reading(0, 1, members=[HOSTILE])
+    assert_inert("\n".join(describe(make_report(Settings(), status, status, 1))))
+
+
+def test_status_follows_a_backlog_to_its_end(cli, outside, names, broker, start_worker, tiny_model):
+    outside.create(names.input, partitions=2)
+    outside.send(names.input, [Message(b"%d" % n, b"text" if n else b"{") for n in range(30)])
+    before = cli("status", *broker, *QUICK, "--json").json[0]
+    assert (before["lag"], before["members"], before["dead_letters"]) == (30, [], 0)
+    assert sum(part["lag"] for part in before["partitions"]) == 30
+
+    worker = start_worker(*broker, "--model", tiny_model)
+    worker.until(lambda: outside.uncommitted(names.input, names.group) == 0)
+    after = cli("status", *broker, *QUICK, "--json").json[0]
+    assert (after["lag"], len(after["members"]), after["dead_letters"]) == (0, 1, 1)
+    assert "caught up" in cli("status", *broker, *QUICK).out
+
+
+def test_a_watch_outlasts_the_broker_and_ends_quietly():
+    with (
+        RedisServer() as server,
+        started("status", "--broker", server.url, "--watch", "--json", *QUICK) as watch,
+    ):
+        reports = map(json.loads, watch.stdout)
+        assert next(reports)["lag"] == 0
+        server.kill()
+        assert any("error" in report for report in reports)
+        server.start()
+        assert any("lag" in report for report in reports)
+        watch.send_signal(signal.SIGINT)
+        assert (watch.wait(60), watch.stderr.read()) == (130, b"")
