@@ -105,6 +105,7 @@ class Membership(ConsumerRebalanceListener):  # type: ignore[misc]
 
     def _join(self, client: AIOKafkaClient) -> Coordinator:
         subscription = SubscriptionState()
+        subscription.register_fetch_waiters(set())  # as aiokafka's fetcher would; errors are told to these
         subscription.subscribe({self._settings.input}, listener=self)
         session_ms = int(self._settings.session_timeout * 1000)
         coordinator = Coordinator(
