@@ -5,8 +5,8 @@ repeat, and spends more time on each argument and reply than the rest of the wor
 """
 
 import asyncio
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, cast
 
 import hiredis
 from redis import exceptions
@@ -20,6 +20,8 @@ from embedstream.settings import Settings
 
 Argument = bytes | str | int
 Command = tuple[Argument, ...]
+
+_pack = cast(Callable[[Command], bytes], hiredis.pack_command)  # its stub allows one argument only
 
 _OLDEST_VERSION = 7
 _MOST_PATIENCE = 32
@@ -96,7 +98,7 @@ class Link:
         patience = self._patience.get(kind, 1)
         try:
             async with asyncio.timeout(self._seconds * patience + blocks):
-                await connection.send_packed_command(b"".join(map(hiredis.pack_command, commands)))
+                await connection.send_packed_command(b"".join(map(_pack, commands)))
                 replies = [await connection.read_response() for _ in commands]
         except BaseException as error:
             await connection.disconnect(nowait=True)

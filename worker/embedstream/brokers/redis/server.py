@@ -79,10 +79,10 @@ class PrivateRedis:
         try:
             for _ in range(_PORT_ATTEMPTS):
                 self.port = self.port if keep_port else free_port()
-                log = self._launch()
-                if log is None:
+                if self._launch():
                     return
                 self.kill()
+                log = self._read_log()
                 if "already in use" not in log:  # else someone took the port after we had probed it
                     break
                 time.sleep(0.2)
@@ -106,8 +106,11 @@ class PrivateRedis:
             shutil.rmtree(self.folder, ignore_errors=True)
             self.folder = None
 
-    def _launch(self) -> str | None:
-        """None once the server is up, else its log."""
+    def _read_log(self) -> str:
+        return (self.folder / "log").read_text(errors="replace") if self.folder else ""
+
+    def _launch(self) -> bool:
+        """Whether the server came up."""
         self.folder = self.folder or Path(tempfile.mkdtemp(prefix="embedstream-redis-"))
         lines = ["bind 127.0.0.1", "port {port}", 'save ""', *self.config]
         config, log = self.folder / "redis.conf", self.folder / "log"
@@ -124,7 +127,7 @@ class PrivateRedis:
                     start_new_session=True,
                 )
             except OSError as error:
-                return str(error)
+                raise BrokerError(f"{self.program} cannot be run: {error.strerror}.") from None
         self._watchdog = subprocess.Popen(
             ["/bin/sh", "-c", _WATCHDOG, "watchdog", str(self._server.pid), str(self.folder)],
             stdin=subprocess.PIPE,
@@ -135,7 +138,7 @@ class PrivateRedis:
         # The log, unlike a PING, needs no password or certificate and cannot be another server's.
         deadline = time.monotonic() + _START_SECONDS
         while self._server.poll() is None and time.monotonic() < deadline:
-            if b"ready to accept connections" in log.read_bytes().lower():
-                return None
+            if "ready to accept connections" in self._read_log().lower():
+                return True
             time.sleep(0.01)
-        return log.read_text(errors="replace")
+        return False
