@@ -45,6 +45,7 @@ class Service:
         self._window = Window(self._pipeline.in_flight)
         self._stop = asyncio.Event()
         self._hurry = asyncio.Event()
+        self._uncommitted = 0
 
     async def run(self) -> int:
         """The exit status."""
@@ -66,7 +67,7 @@ class Service:
             await self._close(starting, running)
             raise
         await self._close(starting, running)
-        self._pipeline.tally.report_end(self._pipeline.in_flight.count)
+        self._pipeline.tally.report_end(self._uncommitted)
 
         outcomes = self._pipeline.tally.outcomes
         if self._settings.drain and 0 < outcomes[Kind.DEAD_LETTER] == outcomes.total():
@@ -159,6 +160,7 @@ class Service:
             log.info("Finishing %d messages. A second signal stops at once.", self._pipeline.in_flight.count)
         timeout = self._settings.shutdown_timeout
         await _first_of(self._broker.finish(max(timeout - CLOSE_SECONDS, timeout / 2)), self._hurry.wait())
+        self._uncommitted = self._pipeline.in_flight.count
 
     async def _drained(self) -> None:
         while not await self._broker.drained():  # noqa: ASYNC110 (peers commit too, and tell nobody)

@@ -1,0 +1,37 @@
+"""A real worker whose model waits while a file exists, as a slow download or a stuck device would.
+
+Usage: slow_worker.py FOLDER run ...; the files are FOLDER/hold-load and FOLDER/hold-forward.
+"""
+
+import sys
+import time
+from pathlib import Path
+
+from embedstream.cli.main import main
+from embedstream.engine import backends
+
+folder = Path(sys.argv[1])
+load_backend = backends.load_backend
+
+
+def hold(name):
+    while (folder / f"hold-{name}").exists():
+        (folder / f"held-{name}").touch()
+        time.sleep(0.02)
+
+
+def load_slowly(settings):
+    hold("load")
+    model, backend, fingerprint = load_backend(settings)
+    forward = backend.forward
+
+    def forward_slowly(batch):
+        hold("forward")
+        return forward(batch)
+
+    backend.forward = forward_slowly
+    return model, backend, fingerprint
+
+
+backends.load_backend = load_slowly
+main(sys.argv[2:])
