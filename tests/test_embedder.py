@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -122,6 +123,13 @@ def test_an_embedder_that_is_dropped_stops_its_threads(faulty):
     Embedder().embed(["one"])
     gc.collect()
     wait_until(lambda: set(threading.enumerate()) <= before)
+
+
+def test_closing_frees_the_model(tiny_model):
+    with Embedder(tiny_model, backend="torch") as embedder:
+        embedder.embed(["one"])
+        backend = weakref.ref(embedder._engine._guard._backend)
+    wait_until(lambda: backend() is None)
 
 
 def test_use_after_a_fork_is_an_error_and_not_a_hang(embedder, monkeypatch):

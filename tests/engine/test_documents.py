@@ -39,7 +39,7 @@ def test_the_largest_document_holds_up_neither_a_short_text_nor_a_shorter_docume
     wait_until(lambda: rig.backend.running)
     short, medium = rig.submit(["short", document(500)])
     wait_until(lambda: any(piece.job is short for piece in rig.engine._batcher._arrivals.copy()))
-    gate.release(6)
+    gate.release(8)
     rig.results([short])
     gate.release(600)
     rig.results([medium])

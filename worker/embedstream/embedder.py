@@ -16,6 +16,7 @@ from embedstream.errors import BadMessage, EmbedstreamError, Reason, SettingsErr
 from embedstream.settings import DEFAULT_MODEL, ModelSettings, Settings
 
 _Inbox = SimpleQueue[Finished | BaseException]
+_CLOSED = "This Embedder is closed."
 
 
 class Embedder:
@@ -26,17 +27,19 @@ class Embedder:
     """
 
     def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **settings: Any) -> None:
-        self._engine = Engine(_model_settings({"model": model} | settings))
+        engine = Engine(_model_settings({"model": model} | settings))
+        self._engine: Engine | None = engine
+        self._info = engine.info
         self._calls = _Calls()
         self._process = os.getpid()
         # The engine's threads must not refer to this object, or it would never be collected.
-        self._engine.start(self._calls.deliver, self._calls.end)
-        self._close = weakref.finalize(self, _shut, self._engine, self._calls)
+        engine.start(self._calls.deliver, self._calls.end)
+        self._close = weakref.finalize(self, _shut, engine, self._calls)
 
     @property
     def fingerprint(self) -> str:
         """Vectors can be compared with those results that have the same one."""
-        return self._engine.info.fingerprint
+        return self._info.fingerprint
 
     def embed(self, texts: Iterable[str], prompt_name: str | None = None) -> Vectors:
         """A float32 array with one row for each text, in order.
@@ -47,13 +50,15 @@ class Embedder:
             raise TypeError(f"embed takes a list of texts, not one {type(texts).__name__}: embed([text]).")
         if os.getpid() != self._process:
             raise EmbedstreamError("An Embedder does not survive a fork. Make one in each process.")
-        self._engine.prompt_for(prompt_name)  # an unknown one is no single text's fault
+        if (engine := self._engine) is None:
+            raise EmbedstreamError(_CLOSED)
+        engine.prompt_for(prompt_name)  # an unknown one is no single text's fault
         inbox = _Inbox()
         jobs = [Job(_checked(index, text), prompt_name, (inbox, index)) for index, text in enumerate(texts)]
-        vectors = np.empty((len(jobs), self._engine.info.dimensions), np.float32)
+        vectors = np.empty((len(jobs), self._info.dimensions), np.float32)
         self._calls.begin(inbox)
         try:
-            self._engine.submit(jobs)
+            engine.submit(jobs)
             for _ in jobs:
                 if isinstance(arrival := inbox.get(), BaseException):
                     raise arrival
@@ -62,15 +67,16 @@ class Embedder:
                     raise _at(job.tag[1], result.reason, result.detail)
                 vectors[job.tag[1]] = result[0].vector
         except BaseException:
-            self._engine.discard(lambda job: job.tag[0] is inbox)
+            engine.discard(lambda job: job.tag[0] is inbox)
             raise
         finally:
             self._calls.leave(inbox)
         return vectors
 
     def close(self) -> None:
-        """Stop the threads. Calls that are under way, and later ones, raise EmbedstreamError."""
+        """Free the model. Calls that are under way, and later ones, raise EmbedstreamError."""
         self._close()
+        self._engine = None
 
     def __enter__(self) -> Self:
         return self
@@ -109,7 +115,7 @@ class _Calls:
 
 
 def _shut(engine: Engine, calls: _Calls) -> None:
-    calls.end(EmbedstreamError("This Embedder is closed."))
+    calls.end(EmbedstreamError(_CLOSED))
     engine.close()
 
 

@@ -14,9 +14,10 @@ class Gate:
         self._want_alone = 0
 
     @contextmanager
-    def together(self) -> Iterator[None]:
+    def enter(self, *, alone: bool) -> Iterator[None]:
         with self._changed:
-            while self._want_alone:
+            self._want_alone += alone
+            while self._inside if alone else self._want_alone:
                 self._changed.wait()
             self._inside += 1
         try:
@@ -24,20 +25,5 @@ class Gate:
         finally:
             with self._changed:
                 self._inside -= 1
-                if self._want_alone:
-                    self._changed.notify_all()
-
-    @contextmanager
-    def alone(self) -> Iterator[None]:
-        with self._changed:
-            self._want_alone += 1
-            while self._inside:
-                self._changed.wait()
-            self._inside += 1
-        try:
-            yield
-        finally:
-            with self._changed:
-                self._inside -= 1
-                self._want_alone -= 1
+                self._want_alone -= alone
                 self._changed.notify_all()

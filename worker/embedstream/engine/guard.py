@@ -80,7 +80,7 @@ class Guard:
 
     def embed(self, batch: Sequence[Tokens], first: int = 0) -> Iterator[Verdicts]:
         """One verdict for each text. Sound vectors come first, so they never wait for a rescue."""
-        with self._gate.together():
+        with self._gate.enter(alone=False):
             was_reloaded = self._reloaded
             attempt = self._run(batch, self.on_safe_path)
             sound = [False] * len(batch) if attempt.vectors is None else sound_rows(attempt.vectors)
@@ -102,7 +102,7 @@ class Guard:
 
         rescues: Counter[str] = Counter()
         for index in (index for index, ok in enumerate(sound) if not ok):
-            with self._gate.alone():
+            with self._gate.enter(alone=True):
                 verdict, rung = self._climb(batch[index])
             if rung and not out_of_memory:
                 rescues[rung] += 1
@@ -111,7 +111,7 @@ class Guard:
         for rung, count in rescues.items():
             fault = attempt.fault or "a bad vector"
             log.warning("Rescued %d of %d texts from %s; rung: %s.", count, len(batch), fault, rung)
-        with self._gate.alone():
+        with self._gate.enter(alone=True):
             # What a reload cured says nothing about the fast path as it is now.
             if self._reloaded == was_reloaded:
                 self._tally.record(len(batch), rescues.total())
