@@ -39,7 +39,14 @@ class Reader:
     def choose(cls, model: Model, settings: ModelSettings, session: Session) -> "Reader":
         ready = SENTENCE_OUTPUT in session.output_names
         if session.token_output and (model.has_pooling or not ready):
-            return cls(session.token_output, model.head)
+            head = model.head
+            (hidden,) = session.run([probe_batch(model)[0].ids], [session.token_output])
+            if hidden.ndim != 3 or hidden.shape[2] * len(head.modes) != head.pooled_width:
+                raise ModelError(
+                    f"{session.token_output} of {session.graph.path} has the shape {hidden.shape}, so it is "
+                    "not this model's hidden states.\nPick a graph that was exported for feature extraction."
+                )
+            return cls(session.token_output, head)
         if not ready:
             raise ModelError(
                 f"{session.graph.path} gives {', '.join(session.output_names[:6])}, and neither hidden "

@@ -125,8 +125,9 @@ def _run_child(order: Export | Quantize, draft: Path) -> Failure | EmbedstreamEr
         assert child.stdin is not None
         assert child.stdout is not None
         try:
-            child.stdin.write(pickle.dumps((order, draft)))
-            child.stdin.flush()  # and left open: the child ends when it closes, however we end
+            with contextlib.suppress(BrokenPipeError):  # its status says more
+                # The pipe is left open: the child ends when it closes, however we end.
+                os.write(child.stdin.fileno(), pickle.dumps((order, draft)))
             answer = child.stdout.read()
         except BaseException:
             child.kill()

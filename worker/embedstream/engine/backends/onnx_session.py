@@ -1,8 +1,10 @@
 """One ONNX graph in ONNX Runtime: token ids in, its output out. Inputs are read from the graph."""
 
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -85,7 +87,7 @@ class Session:
         for name, array in feed.items():
             binding.bind_cpu_input(name, array)
         for name in outputs:
-            binding.bind_output(name, "cuda", self._cuda)
+            binding.bind_output(name)  # only these leave the device, and not a decoder's keys
         self._session.run_with_iobinding(binding)
         return list(binding.copy_outputs_to_cpu())
 
@@ -139,14 +141,17 @@ class Session:
             onnxruntime.preload_dlls()  # finds the CUDA libraries that torch's packages bring
             # TensorFloat-32 keeps three digits, which is not the float32 that was asked for.
             providers.insert(0, ("CUDAExecutionProvider", {"device_id": self._cuda, "use_tf32": 0}))
+        disabled = _SLOW_ON_CPU if self._cuda is None else []
+        start = partial(
+            onnxruntime.InferenceSession,
+            self.graph.path,
+            options,
+            providers,
+            disabled_optimizers=disabled,
+            enable_fallback=False,
+        )
         try:
-            session = onnxruntime.InferenceSession(
-                self.graph.path,
-                options,
-                providers,
-                disabled_optimizers=_SLOW_ON_CPU if self._cuda is None else [],
-                enable_fallback=False,
-            )
+            session = self._start_despite_links(start, options)
         except Exception as error:
             raise ModelError(
                 f"ONNX Runtime {onnxruntime.__version__} cannot load {self.graph.path}: {summary(error)}\n"
@@ -158,6 +163,18 @@ class Session:
                 "cuDNN libraries are missing.\nInstall them, or give --backend torch or --device cpu."
             )
         return session
+
+    def _start_despite_links(self, start: Callable[[], Any], options: Any) -> Any:
+        """The hub's cache keeps weights behind links, which ONNX Runtime may refuse to follow."""
+        try:
+            return start()
+        except Exception:
+            if not any(path.is_symlink() for path in self.graph.data):
+                raise
+        names = [os.path.relpath(path, self.graph.path.parent) for path in self.graph.data]
+        contents = [np.memmap(path, np.uint8, "r") for path in self.graph.data]
+        options.add_external_initializers_from_files_in_memory(names, contents, list(map(len, contents)))
+        return start()
 
 
 def has_cuda_provider() -> bool:

@@ -1,0 +1,98 @@
+import os
+
+import numpy as np
+import onnx
+import pytest
+
+from benchmarks.corpus import read_corpus
+from embedstream.engine.backends import onnx_cache, onnx_child, onnx_int8
+from embedstream.errors import ModelError, SettingsError
+from embedstream.settings import DEFAULT_MODEL
+from tests.conformance.reference import AWKWARD_TEXTS, cosines, load
+from tests.support.graphs import TEXTS, Sketch
+from tests.support.models import WIDTH
+
+
+@pytest.fixture
+def graph(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr(onnx_cache, "_run_child", onnx_child._carry_out)
+    return Sketch(tiny_model, tmp_path)
+
+
+def mixing(seed):
+    return np.linalg.qr(np.random.default_rng(seed).normal(size=(WIDTH, WIDTH)))[0].astype(np.float32)
+
+
+def fragile(graph, rows):
+    """Gives `rows` back as the difference of two large numbers, which 8 bits cannot tell apart."""
+    large = graph.op("Gather", 500 * graph.table[::-1], graph.ids)
+    both = graph.op("Concat", graph.op("Add", large, rows), large, axis=-1)
+    return graph.op("MatMul", both, np.concatenate([np.eye(WIDTH), -np.eye(WIDTH)]).astype(np.float32))
+
+
+def products(loaded):
+    operators = [node.op_type for node in onnx.load(loaded.backend._session.graph.path).graph.node]
+    return operators.count("MatMulIntegerToFloat"), operators.count("MatMul")
+
+
+def test_minilm_in_int8_stays_close_to_float32_whatever_its_neighbours():
+    cache = os.environ["EMBEDSTREAM_CACHE_DIR"]
+    exact, quantized = (load(DEFAULT_MODEL, dtype=dtype, cache_dir=cache) for dtype in ("auto", "int8"))
+    assert (quantized.backend.dtype, quantized.fingerprint) == ("int8", exact.fingerprint)
+    texts = [*AWKWARD_TEXTS, *read_corpus(None)["mixed"][:14]]
+    expected, together = exact.embed(texts), quantized.embed(texts)
+    assert 0.997 <= cosines(together, expected).mean() < 0.99999
+    assert cosines(together, expected).min() >= 0.97
+    assert cosines(together, np.concatenate([quantized.embed([text]) for text in texts])).min() >= 0.9999
+    exact.assert_close(quantized.backend.forward_safe(quantized.tokens(texts[:3])), expected[:3])
+
+
+def test_a_model_that_int8_damages_is_refused(graph, tmp_path):
+    folder = graph.save(last_hidden_state=fragile(graph, graph.rows))
+    with pytest.raises(ModelError, match=r"(?s)int8 damages .* mean cosine 0\..*Leave --dtype out"):
+        load(folder, dtype="int8", cache_dir=str(tmp_path))
+
+
+def test_a_fragile_product_stays_in_float32_and_the_rest_do_not(graph, tmp_path):
+    hidden = fragile(graph, graph.op("MatMul", graph.rows, mixing(0)))
+    folder = graph.save(last_hidden_state=graph.op("MatMul", hidden, mixing(0).T))
+    loaded = load(folder, dtype="int8", cache_dir=str(tmp_path))
+    assert products(loaded) == (2, 1)
+    assert cosines(loaded.embed(TEXTS), graph.mean_rows(loaded)).min() > 0.999
+
+
+def test_a_channel_that_is_always_large_does_not_drown_the_others(graph, tmp_path):
+    sizes = np.array([100] + [1] * (WIDTH - 1), np.float32)
+    hidden = graph.op("MatMul", graph.op("Mul", graph.rows, sizes), np.diag(1 / sizes) @ mixing(0))
+    loaded = load(graph.save(last_hidden_state=hidden), dtype="int8", cache_dir=str(tmp_path))
+    assert products(loaded) == (1, 0)
+    assert cosines(loaded.embed(TEXTS), graph.mean_rows(loaded) @ mixing(0)).min() > 0.997
+
+
+def test_weights_keep_to_seven_bits_where_sums_would_saturate(graph, tmp_path, monkeypatch):
+    folder = graph.save(last_hidden_state=graph.op("MatMul", graph.rows, mixing(0)))
+    for largest in (onnx_int8.largest_weight(), 63):  # as two kinds of machine that share a cache
+        monkeypatch.setattr(onnx_int8, "largest_weight", lambda largest=largest: largest)
+        loaded = load(folder, dtype="int8", cache_dir=str(tmp_path))
+        weights = onnx.load(loaded.backend._session.graph.path).graph.initializer
+        (matrix,) = (onnx.numpy_helper.to_array(w) for w in weights if w.data_type == onnx.TensorProto.INT8)
+        assert np.abs(matrix).max() == largest
+
+
+def test_weights_behind_links_are_quantized(graph, tmp_path):
+    path = graph.save(last_hidden_state=graph.op("MatMul", graph.rows, mixing(0))) / "onnx/model.onnx"
+    onnx.save(onnx.load(path), path, save_as_external_data=True, location="data")
+    path.with_name("data").symlink_to(path.with_name("data").rename(tmp_path / "blob"))
+    loaded = load(graph.folder, dtype="int8", cache_dir=str(tmp_path))
+    assert cosines(loaded.embed(TEXTS), graph.mean_rows(loaded) @ mixing(0)).min() > 0.999
+
+
+def test_a_graph_with_nothing_to_quantize_is_refused(graph, tmp_path):
+    with pytest.raises(ModelError, match="no plain product"):
+        load(graph.save(last_hidden_state=graph.rows), dtype="int8", cache_dir=str(tmp_path))
+
+
+@pytest.mark.parametrize("settings", [{"backend": "torch"}, {"device": "cuda"}])
+def test_int8_is_refused_where_it_cannot_run(tiny_model, settings):
+    with pytest.raises(SettingsError, match="int8 runs in ONNX Runtime, on the CPU"):
+        load(tiny_model, dtype="int8", **settings)
