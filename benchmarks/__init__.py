@@ -1,0 +1,1 @@
+"""Measurements of the worker. `python -m benchmarks.run --help` says what there is."""

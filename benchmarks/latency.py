@@ -1,0 +1,68 @@
+"""From send to receive: a lone query beside the bare forward pass, and the mix under a rising load."""
+
+import contextlib
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from benchmarks.workers import WholeWorker
+from embedstream.engine.backends import load_backend
+from embedstream.settings import ModelSettings
+
+_LONE_QUERIES = 120
+_IDLE_SECONDS = 0.02
+_LOADS = (0.25, 0.5, 0.75, 0.9)  # of the rate at which the same worker drains a backlog
+_LOAD_SECONDS = 4
+_BACKLOG = 300
+
+
+def measure(bench):
+    model, backend, _ = load_backend(ModelSettings(model=bench.models[0], device="cpu"))
+    results = {}
+    for outside in bench.brokers:
+        with contextlib.closing(WholeWorker(outside, model.name)) as worker:
+            lone = _lone_queries(
+                worker, model, backend, bench.corpus["queries"][: bench.scaled(_LONE_QUERIES)]
+            )
+            texts = bench.corpus["mixed"]
+            backlog = texts[-bench.scaled(_BACKLOG) :]
+            capacity = len(backlog) / worker.embed(backlog)[0]
+            loads = [
+                _under_load(worker, texts[: bench.scaled(share * capacity * _LOAD_SECONDS)], share * capacity)
+                for share in _LOADS
+            ]
+        results[outside.kind] = {**lone, "capacity": capacity, "loads": loads}
+        bench.say(f"Latency, {outside.kind}: {results[outside.kind]}")
+    return results
+
+
+def _lone_queries(worker, model, backend, queries):
+    whole, bare = [], []
+    for query in queries:
+        time.sleep(_IDLE_SECONDS)
+        started = time.perf_counter()
+        worker.link.send(worker.numbered([query]))
+        whole.append(worker.link.receive(1)[0][0] - started)
+
+        tokens = model.tokenizer.encode([query], [model.prompt_for(None)])
+        time.sleep(_IDLE_SECONDS)
+        started = time.perf_counter()
+        backend.forward(tokens)
+        bare.append(time.perf_counter() - started)
+    return {"lone_ms": 1000 * float(np.median(whole)), "bare_ms": 1000 * float(np.median(bare))}
+
+
+def _under_load(worker, texts, rate):
+    """Poisson arrivals. A wait counts from when the text was due, so a late sender hides nothing."""
+    documents = worker.numbered(texts)
+    gaps = np.random.default_rng(0).exponential(size=len(texts))
+    due = time.perf_counter() + 0.1 + np.cumsum(gaps / gaps.mean() / rate)
+    with ThreadPoolExecutor(1) as reader:
+        arrivals = reader.submit(worker.link.receive, len(texts), 1)
+        for document, when in zip(documents, due, strict=True):
+            time.sleep(max(0, when - time.perf_counter()))
+            worker.link.send([document])
+        came = {str(result["id"]): when for when, result in arrivals.result()}
+    waits = 1000 * (np.array([came[name] for name, _ in documents]) - due)
+    return {"rate": rate, "median_ms": float(np.median(waits)), "p99_ms": float(np.percentile(waits, 99))}

@@ -1,0 +1,128 @@
+"""Runs one peer, inside its own environment. Each line in is a request, and each line out an answer."""
+
+import asyncio
+import json
+import os
+import sys
+import time
+from importlib import metadata
+
+import numpy as np
+
+
+class SentenceTransformers:
+    """The whole list in one call, which sorts it by length."""
+
+    package = "sentence-transformers"
+
+    def __init__(self, model):
+        from sentence_transformers import SentenceTransformer
+
+        self.model = SentenceTransformer(model["name"], device="cpu", model_kwargs={"dtype": "float32"})
+
+    def resize(self, size):
+        self.size = size
+
+    def embed(self, texts):
+        return self.model.encode(texts, batch_size=self.size)
+
+
+class UsualLoop(SentenceTransformers):
+    """What a hand-written consumer does: take some messages, and encode those."""
+
+    def embed(self, texts):
+        batches = (texts[start : start + self.size] for start in range(0, len(texts), self.size))
+        return np.concatenate([self.model.encode(batch, batch_size=self.size) for batch in batches])
+
+
+class Fastembed:
+    """It sorts by length and has a token budget too. Its size is that budget."""
+
+    package = "fastembed"
+
+    def __init__(self, model):
+        from fastembed import TextEmbedding
+        from fastembed.common.model_description import ModelSource, PoolingType
+
+        TextEmbedding.add_custom_model(
+            "benchmark/model",
+            PoolingType[model["pooling"].upper()],
+            normalization=True,
+            sources=ModelSource(hf=model["name"]),
+            dim=model["dimensions"],
+            model_file="model.onnx",
+        )
+        self.load = lambda size: TextEmbedding(
+            "benchmark/model", specific_model_path=model["onnx_folder"], max_batch_tokens=size
+        )
+
+    def resize(self, size):
+        self.model = self.load(size)
+
+    def embed(self, texts):
+        return np.stack(list(self.model.embed(texts)))
+
+
+class Infinity:
+    package = "infinity-emb"
+    runtime = "torch"
+
+    def __init__(self, model):
+        self.model = model
+        self.loop = asyncio.new_event_loop()
+        self.engine = None
+
+    def resize(self, size):
+        from infinity_emb import AsyncEmbeddingEngine, EngineArgs
+
+        if self.engine:
+            self.loop.run_until_complete(self.engine.astop())
+        arguments = EngineArgs(
+            model_name_or_path=self.model["name"],
+            engine=self.runtime,
+            device="cpu",
+            dtype="float32",
+            batch_size=size,
+            pooling_method=self.model["pooling"],
+            model_warmup=False,
+            bettertransformer=False,  # gone from optimum 2; transformers' own fused attention replaced it
+            trust_remote_code=False,
+        )
+        self.engine = AsyncEmbeddingEngine.from_args(arguments)
+        self.loop.run_until_complete(self.engine.astart())
+
+    def embed(self, texts):
+        return np.stack(self.loop.run_until_complete(self.engine.embed(texts))[0])
+
+
+class InfinityOnnx(Infinity):
+    runtime = "optimum"
+
+    def __init__(self, model):
+        # With optimum 2 it finds a local ONNX file only in the working folder. It keeps its optimized
+        # copy under that name in the hub's cache, so each model needs a cache of its own.
+        os.chdir(model["onnx_folder"])
+        os.environ["HF_HUB_CACHE"] = os.environ["HUGGINGFACE_HUB_CACHE"] = f"{model['onnx_folder']}.infinity"
+        super().__init__(model | {"name": "."})
+
+
+def main():
+    answers = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # libraries print
+    peer, size = globals()[sys.argv[1]](json.loads(sys.argv[2])), None
+    for line in sys.stdin:
+        request = json.loads(line)
+        if request["size"] != size:
+            size = request["size"]
+            peer.resize(size)
+            peer.embed(request["warm_up"])
+        started = time.perf_counter()
+        vectors = peer.embed(request["texts"])
+        seconds = time.perf_counter() - started
+        answer = {"seconds": seconds, "vectors": vectors.tolist(), "version": metadata.version(peer.package)}
+        print(json.dumps(answer), file=answers)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

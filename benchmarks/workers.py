@@ -1,0 +1,68 @@
+"""A real worker between a real broker's two ends."""
+
+import itertools
+import signal
+import sys
+import time
+
+import numpy as np
+
+from benchmarks.links import link_to
+from embedstream.engine.probes import PROBE_TEXTS
+from tests.support.worker import EMBEDSTREAM, Worker
+
+CONSTANT_MODEL = (sys.executable, "-m", "benchmarks.constant_worker")
+_START_SECONDS = 900  # a first start may download and export the model
+
+
+class WholeWorker:
+    def __init__(self, outside, model, *flags, launcher=EMBEDSTREAM):
+        self.link = link_to(outside)
+        self._ids = map(str, itertools.count())
+        self.link.send(self.numbered(PROBE_TEXTS[:1]))
+        started = time.perf_counter()
+        flags = [*self.link.flags, "--model", model, "--device", "cpu", "--log-format", "json", *flags]
+        self._worker = Worker(*flags, launcher=launcher, metrics=True)
+        self.process = self._worker.process
+        try:
+            self._worker.until(lambda: self._worker.events("started"), _START_SECONDS)
+            self.start_seconds = self.link.receive(1)[0][0] - started
+            self.link.send(self.numbered(PROBE_TEXTS[1:]))
+            self.link.receive(len(PROBE_TEXTS) - 1)
+        except BaseException:
+            self.close()
+            raise
+
+    def numbered(self, texts):
+        return [(next(self._ids), text) for text in texts]
+
+    def embed(self, texts):
+        """The seconds from a waiting backlog to its last vector in the output, and the vectors."""
+        documents = self.numbered(texts)
+        goal = self.link.published() + len(texts)
+        seconds = self.drain(documents, lambda: goal - self.link.published())
+        vectors = {str(result["id"]): result["vector"] for _, result in self.link.receive(len(texts))}
+        return seconds, np.stack([vectors[name] for name, _ in documents])
+
+    def drain(self, documents, count_left):
+        """The worker is held while the backlog is sent, so that the sender's work is not timed with it."""
+        self.process.send_signal(signal.SIGSTOP)
+        self.link.send(documents)
+        started = time.perf_counter()
+        self.process.send_signal(signal.SIGCONT)
+        while (left := count_left()) > 0:
+            if self.process.poll() is not None or time.perf_counter() - started > _START_SECONDS:
+                raise SystemExit(f"The worker left {left} messages:\n{self._worker.log[-3000:]}")
+            # Asking takes CPU too, so it is frequent only near the end.
+            elapsed, done = time.perf_counter() - started, len(documents) - left
+            time.sleep(min(max(elapsed * left / done / 3, 0.003), 0.1) if done > 0 else 0.02)
+        return time.perf_counter() - started
+
+    def tokens(self):
+        """Computed so far, and how many of them were padding."""
+        names = ("embedstream_computed_tokens_total", "embedstream_padding_tokens_total")
+        return np.array([self._worker.metric(name) for name in names])
+
+    def close(self):
+        self._worker.kill()
+        self.link.close()
