@@ -233,7 +233,11 @@ class KafkaBroker:
                 self._partitions[index] = partition = Partition(
                     self._shared, index, generation, memories.get(index)
                 )
-                self._running[index] = self._tasks.create_task(partition.run())
+                self._running[index] = self._tasks.create_task(self._own(partition, generation))
+
+    async def _own(self, partition: Partition, generation: Generation) -> None:
+        await partition.run()
+        self._membership.disown(generation)
 
     async def _revoked(self, still_ours: bool) -> None:
         async def let_go() -> None:

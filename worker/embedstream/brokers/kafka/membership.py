@@ -51,6 +51,11 @@ class Membership(ConsumerRebalanceListener):  # type: ignore[misc]
         """The input has more partitions."""
         self._rejoin_wanted = True
 
+    def disown(self, generation: Generation) -> None:
+        """Kafka has refused this generation. If it is still the present one, join again at once."""
+        if self._coordinator and self._coordinator.generation == generation.number:
+            self._coordinator.request_rejoin()
+
     async def run(self) -> None:
         while True:
             try:

@@ -33,7 +33,7 @@ def _request(key: int, version: int, asks: Schema, answers: Schema) -> Any:
     response = type("Response", (Response,), {**numbers, "SCHEMA": answers})
     struct = type("Struct", (RequestStruct,), {**numbers, "SCHEMA": asks, "RESPONSE_TYPE": response})
 
-    class Added(Request[struct]):  # type: ignore[misc, valid-type]
+    class Added(Request[struct]):  # type: ignore[misc]
         API_KEY = key
 
         def __init__(self, *fields: object) -> None:

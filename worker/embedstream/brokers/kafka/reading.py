@@ -181,6 +181,6 @@ async def newest(
         moment = 0
         for record in tail:
             moment = max(moment, record.timestamp_ms)
-            found.append((moment, *record.receipt, record))
+            found.append((moment, partition, record.receipt[1], record))
         found = sorted(found, key=lambda entry: entry[:3])[max(0, len(found) - count) :]
     return [entry[3] for entry in found], last

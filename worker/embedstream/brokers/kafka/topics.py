@@ -111,7 +111,7 @@ class Topics:
 
         async def attempt() -> bool:
             await self._cluster.metadata([])
-            wanted = [(name, partitions, BROKER_DEFAULT, [], list(config.items()))]
+            wanted = [(name, partitions, BROKER_DEFAULT, (), list(config.items()))]
             request = CreateTopicsRequest(wanted, int(self._cluster.options.request_seconds * 1000), dry_run)
             _, error, said = (await self._cluster.ask(self._cluster.controller, request)).topic_errors[0]
             if error in (Code.NOT_CONTROLLER, Code.THROTTLING_QUOTA_EXCEEDED, _REQUEST_TIMED_OUT):

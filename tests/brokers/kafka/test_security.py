@@ -1,0 +1,295 @@
+"""One real node with TLS, mutual TLS, SASL and ACLs."""
+
+import asyncio
+import logging
+
+import pytest
+import trustme
+from aiokafka import AIOKafkaConsumer, TopicPartition
+from aiokafka.errors import KafkaConnectionError
+from aiokafka.protocol.metadata import MetadataRequest
+from confluent_kafka import admin as kafka
+from cryptography.hazmat.primitives import serialization as pem
+
+from embedstream.brokers.kafka.admin import KafkaAdmin
+from embedstream.errors import BadMessage, BrokerError, Reason, SettingsError
+from embedstream.messages.records import Outcome
+from tests.support.kafka_cluster import KafkaCluster, require
+from tests.support.kafka_outside import KafkaOutside
+from tests.support.kafka_rig import Rig, chunked, counted, texts
+from tests.support.outside import Message
+
+PASSWORD, WRONG = "the-right-secret", "the-wrong-secret"
+LISTENERS = {
+    "TLS": "SSL",
+    "MUTUAL": "SSL",
+    "SASLTLS": "SASL_SSL",
+    "SASL": "SASL_PLAINTEXT",
+    "BRIEF": "SASL_PLAINTEXT",
+}
+MECHANISMS = ["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"]
+
+
+def write_identity(path, certificate, password=None):
+    key = pem.load_pem_private_key(certificate.private_key_pem.bytes(), None)
+    lock = pem.BestAvailableEncryption(password.encode()) if password else pem.NoEncryption()
+    path.with_suffix(".key").write_bytes(key.private_bytes(pem.Encoding.PEM, pem.PrivateFormat.PKCS8, lock))
+    certificate.cert_chain_pems[0].write_to_path(path.with_suffix(".crt"))
+    path.write_bytes(path.with_suffix(".key").read_bytes() + path.with_suffix(".crt").read_bytes())
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    require("java", "mvn")
+    folder = tmp_path_factory.mktemp("secured")
+    authority, stranger = trustme.CA(), trustme.CA()
+    authority.cert_pem.write_to_path(folder / "ca.pem")
+    stranger.cert_pem.write_to_path(folder / "stranger-ca.pem")
+    write_identity(folder / "server.pem", authority.issue_cert("127.0.0.1"))
+    write_identity(folder / "client.pem", authority.issue_cert("client.example"), PASSWORD)
+    write_identity(folder / "stranger.pem", stranger.issue_cert("client.example"), PASSWORD)
+    modules = "org.apache.kafka.common.security"
+    plain = f'{modules}.plain.PlainLoginModule required user_admin="{PASSWORD}" user_limited="{PASSWORD}";'
+    scram = f"{modules}.scram.ScramLoginModule required;"
+    properties = {
+        "ssl.keystore.type": "PEM",
+        "ssl.keystore.location": folder / "server.pem",
+        "ssl.truststore.type": "PEM",
+        "ssl.truststore.location": folder / "ca.pem",
+        "ssl.principal.mapping.rules": "RULE:^.*$/admin/",
+        "listener.name.mutual.ssl.client.auth": "required",
+        "sasl.enabled.mechanisms": "PLAIN",
+        "listener.name.sasltls.sasl.enabled.mechanisms": ",".join(MECHANISMS),
+        **{f"listener.name.{name}.plain.sasl.jaas.config": plain for name in ("sasltls", "sasl", "brief")},
+        **{f"listener.name.sasltls.{name.lower()}.sasl.jaas.config": scram for name in MECHANISMS[1:]},
+        "listener.name.brief.plain.connections.max.reauth.ms": 1000,
+        "authorizer.class.name": "org.apache.kafka.metadata.authorizer.StandardAuthorizer",
+        "super.users": "User:ANONYMOUS;User:admin",
+    }
+    with KafkaCluster(folder, properties=properties, listeners=LISTENERS) as made:
+        outside = KafkaOutside(made.servers)
+        for mechanism in (kafka.ScramMechanism.SCRAM_SHA_256, kafka.ScramMechanism.SCRAM_SHA_512):
+            user = kafka.UserScramCredentialUpsertion(
+                "admin", kafka.ScramCredentialInfo(mechanism, 4096), PASSWORD.encode()
+            )
+            outside.admin.alter_user_scram_credentials([user])["admin"].result()
+        outside.create("after-the-users")  # once this shows, so do they
+        yield made
+
+
+@pytest.fixture
+async def rig(cluster, names):
+    made = Rig(KafkaOutside(cluster.servers), names)
+    yield made
+    await made.close()
+
+
+def through(cluster, listener, **changes):
+    """Settings that work on this listener, but for the changes. A file is named within the node's folder."""
+    protocol = LISTENERS.get(listener, "PLAINTEXT")
+    settings = {"broker": f"kafka://{cluster.servers_of(listener)}", "security_protocol": protocol}
+    if protocol.endswith("SSL"):
+        settings["ssl_ca_location"] = "ca.pem"
+    if protocol.startswith("SASL"):
+        settings |= {"username": "admin", "password": PASSWORD}
+    if listener == "MUTUAL":
+        settings |= {"ssl_certificate_location": "client.crt", "ssl_key_location": "client.key"}
+        settings["ssl_key_password"] = PASSWORD
+    return {
+        name: str(cluster.folder / value) if value and name.endswith("location") else value
+        for name, value in (settings | changes).items()
+    }
+
+
+@pytest.mark.parametrize(
+    ("listener", "mechanism"),
+    [("TLS", "PLAIN"), ("MUTUAL", "PLAIN"), ("SASL", "PLAIN"), *[("SASLTLS", each) for each in MECHANISMS]],
+)
+async def test_each_secured_set_up_works_and_logs_no_secret_and_no_text(
+    rig, cluster, caplog, listener, mechanism
+):
+    caplog.set_level(logging.DEBUG)
+    rig.send(texts(3))
+    await rig.start(delivery="exactly-once", **through(cluster, listener, sasl_mechanism=mechanism))
+    assert len(await rig.read(3)) == 3
+    assert "Assigned" in caplog.text
+    assert PASSWORD not in caplog.text
+    assert "text 1" not in caplog.text
+
+
+NO_LOGIN = {"username": None, "password": None}
+
+
+@pytest.mark.parametrize(
+    ("listener", "changes", "said"),
+    [
+        ("TLS", {"ssl_ca_location": "stranger-ca.pem"}, "not trusted.*--ssl-ca-location"),
+        ("TLS", {"ssl_ca_location": None}, "not trusted"),
+        ("TLS", {"ssl_ca_location": None, "security_protocol": "PLAINTEXT"}, "--security-protocol"),
+        ("DIRECT", {"security_protocol": "SSL"}, "--security-protocol"),
+        ("MUTUAL", {"ssl_certificate_location": None, "ssl_key_location": None}, "client certificate"),
+        (
+            "MUTUAL",
+            {"ssl_certificate_location": "stranger.pem", "ssl_key_location": None},
+            "client certificate",
+        ),
+        ("MUTUAL", {"ssl_key_password": WRONG}, "--ssl-key-password"),
+        ("MUTUAL", {"ssl_key_password": None}, "--ssl-key-password"),
+        *[
+            ("SASLTLS", {"sasl_mechanism": each, "password": WRONG}, "refused the login")
+            for each in MECHANISMS
+        ],
+        ("SASL", {"password": WRONG}, "refused the login"),
+        ("SASL", {"sasl_mechanism": "SCRAM-SHA-256"}, "does not offer this --sasl-mechanism"),
+        ("SASL", {"security_protocol": "PLAINTEXT", **NO_LOGIN}, "--security-protocol"),
+        (
+            "DIRECT",
+            {"security_protocol": "SASL_PLAINTEXT", "username": "a", "password": WRONG},
+            "expects no SASL",
+        ),
+    ],
+)
+async def test_wrong_credentials_are_named_and_not_shown(rig, cluster, listener, changes, said):
+    with pytest.raises((BrokerError, SettingsError), match=said) as raised:
+        await rig.start(**through(cluster, listener, **changes))
+    assert WRONG not in str(raised.value)
+    assert PASSWORD not in str(raised.value)
+
+
+async def test_a_host_name_that_the_certificate_lacks_is_refused_unless_that_check_is_off(rig, cluster):
+    settings = through(cluster, "TLS", broker=f"kafka://localhost:{cluster.ports['TLS'][0]}")
+    with pytest.raises(BrokerError, match=r"not trusted.*localhost"):
+        await rig.start(**settings)
+    driver = await rig.start(kafka_option=("ssl.endpoint.identification.algorithm=none",), **settings)
+    assert driver.broker.ready
+
+
+async def test_a_login_that_expires_drops_aiokafkas_connection_and_we_log_in_again(rig, cluster):
+    driver = await rig.start(delivery="exactly-once", **through(cluster, "BRIEF"))
+    login = {
+        "security_protocol": "SASL_PLAINTEXT",
+        "sasl_plain_username": "admin",
+        "sasl_plain_password": PASSWORD,
+    }
+    async with AIOKafkaConsumer(bootstrap_servers=cluster.servers_of("BRIEF"), **login) as theirs:
+        errors, sent = counted("broker_errors"), 0
+        with pytest.raises(KafkaConnectionError):  # noqa: PT012
+            while True:
+                await theirs._client.send(0, MetadataRequest([]))
+                await asyncio.sleep(0.05)
+    while sent < 3 or counted("broker_errors") < errors + 3:
+        rig.send(texts(1, start=sent))
+        await driver.commits(sent := sent + 1)
+    await driver.stop()
+    assert [each.key for each in await rig.read(sent)] == [each.key for each in texts(sent)]
+
+
+def documented_grants(names):
+    topics = {"output": names.output, "letters": names.dead_letter, "state": f"{names.output}.state"}
+    return {
+        "read input": ("TOPIC", names.input, "READ"),
+        "read output": ("TOPIC", names.output, "READ"),
+        "read state": ("TOPIC", topics["state"], "READ"),
+        **{f"write {role}": ("TOPIC", name, "WRITE") for role, name in topics.items()},
+        **{f"configs {role}": ("TOPIC", name, "DESCRIBE_CONFIGS") for role, name in topics.items()},
+        **{f"create {role}": ("TOPIC", name, "CREATE") for role, name in topics.items()},
+        "group": ("GROUP", names.group, "READ"),
+        "transactions": ("TRANSACTIONAL_ID", f"{names.group}/", "WRITE"),
+    }
+
+
+def grant(rig, grants):
+    bindings = [
+        kafka.AclBinding(
+            kind, name, "PREFIXED" if name.endswith("/") else "LITERAL", "User:limited", "*", may, "ALLOW"
+        )
+        for kind, name, may in grants
+    ]
+    for future in rig.outside.admin.create_acls(bindings).values():
+        future.result()
+
+
+async def run_as_limited(rig, settings):
+    """A document and a dead letter, from start to commit."""
+    rig.send([Message(b"d", b"2"), Message(None, b"bad")])
+    fault = BadMessage(Reason.MALFORMED, "No.")
+    driver = await rig.start(
+        lambda each: chunked(each) if each.key else Outcome.dead_letter(each, fault), **settings
+    )
+    await driver.commits(2)
+    return driver
+
+
+async def failed_checks(rig, settings):
+    admin = KafkaAdmin(rig.settings(**settings))
+    findings = await admin.check()
+    await admin.close()
+    return " ".join(each.detail for each in findings if not each.ok)
+
+
+@pytest.mark.parametrize("delivery", ["at-least-once", "exactly-once"])
+async def test_the_documented_permissions_are_enough(rig, cluster, delivery):
+    settings = through(cluster, "SASL", username="limited", track_documents=True, delivery=delivery)
+    grant(rig, documented_grants(rig.names).values())
+    rig.create()
+    assert await failed_checks(rig, settings) == ""
+    driver = await run_as_limited(rig, settings)
+    await rig.read(2)
+    assert await driver.broker.latest_output() == b"2"
+
+
+@pytest.mark.parametrize(
+    ("withheld", "by_check", "by_run"),
+    [
+        ("read input", "Describe and Read on the topic {input}", "topic {input} .TOPIC_AUTH"),
+        ("write output", "Write on the topic {output}", "write to the topic {output} .TOPIC_AUTH"),
+        ("write letters", "Write on the topic {output}.dlq", "topic {output}.dlq .TOPIC_AUTH"),
+        ("read state", "Read on the topic {output}.state", "read the topic {output}.state"),
+        ("configs state", "Grant DescribeConfigs", "{output}.state must be compact-only"),
+        ("group", "Read on the group", "group embedstream.{output}.*GROUP_AUTH"),
+        ("transactions", "Write on transactional ids", "transactional id embedstream.{output}/{input}/0"),
+        ("create letters", "{output}.dlq does not exist", "{output}.dlq does not exist.*retention.ms=-1"),
+    ],
+)
+async def test_a_missing_permission_is_found_by_check_and_stops_run_by_name(
+    rig, cluster, withheld, by_check, by_run
+):
+    settings = through(cluster, "SASL", username="limited", track_documents=True)
+    grants, names = documented_grants(rig.names), vars(rig.names)
+    grant(rig, [each for name, each in grants.items() if name != withheld])
+    rig.create()
+    if not withheld.startswith("create"):
+        rig.outside.create(rig.names.output)
+        rig.outside.create(rig.names.dead_letter)
+        rig.outside.create(f"{rig.names.output}.state", config={"cleanup.policy": "compact"})
+        rig.outside.send(f"{rig.names.output}.state", [Message(b"gone", None)])
+    assert by_check.format(**names) in await failed_checks(rig, settings)
+    with pytest.raises(BrokerError, match=by_run.format(**names)):
+        await run_as_limited(rig, settings)
+    assert rig.offsets()[0] <= 0
+    assert rig.outside.read(rig.names.dead_letter) == []
+
+
+async def test_a_refusal_to_read_offsets_is_not_taken_for_having_none(rig, cluster):
+    """aiokafka ignores an error of the whole answer, be it this or a coordinator that is still loading."""
+    settings = through(cluster, "SASL", username="limited")
+    rig.send(texts(4))
+    first = await rig.start()
+    await first.commits(4)
+    await first.stop()
+    login = {
+        "security_protocol": "SASL_PLAINTEXT",
+        "sasl_plain_username": "limited",
+        "sasl_plain_password": PASSWORD,
+    }
+    async with AIOKafkaConsumer(
+        bootstrap_servers=cluster.servers_of("SASL"), group_id=rig.names.group, **login
+    ) as theirs:
+        theirs._coordinator.coordinator_id = 0
+        assert await theirs.committed(TopicPartition(rig.names.input, 0)) is None
+    admin = KafkaAdmin(rig.settings(**settings))
+    await admin.connect()
+    admin._cluster._coordinators[0, rig.names.group] = 0
+    with pytest.raises(BrokerError, match="read the offsets of the group"):
+        await admin._group.committed([0], stable=True)
+    await admin.close()

@@ -1,0 +1,113 @@
+"""From a PostgreSQL table to vectors, with nothing simulated."""
+
+import random
+from collections import defaultdict
+
+import numpy as np
+import pytest
+
+from embedstream import Embedder, decode_result
+from tests.support.kafka_rig import applied
+
+pytestmark = pytest.mark.debezium
+
+PLACEHOLDER = b"__debezium_unavailable_value"
+
+
+def prose(words, seed):
+    """Random enough that PostgreSQL cannot compress it, and stores a long one out of line."""
+    chooser = random.Random(seed)
+    return " ".join(f"{chooser.getrandbits(24):x}{'.' * (n % 12 == 11)}" for n in range(words))
+
+
+def documents_in(index):
+    """Each document's text and metadata, put together from the chunks that the index holds."""
+    chunks = defaultdict(list)
+    for value in index.values():
+        chunk = decode_result(value)
+        chunks[chunk["document_id"]].append(chunk)
+    return {
+        name: (
+            "".join(chunk["text"] for chunk in sorted(found, key=lambda chunk: chunk["chunk"])),
+            {chunk["metadata"] for chunk in found},
+        )
+        for name, found in chunks.items()
+    }
+
+
+def documents_of(rows):
+    texts = {row["id"]: "\n\n".join(filter(None, [row["title"], row["body"]])) for row in rows}
+    return {str(row["id"]): (texts[row["id"]], {row["author"]}) for row in rows if texts[row["id"]]}
+
+
+@pytest.mark.parametrize("schemas", [True, False], ids=["with-schemas", "without"])
+def test_the_index_follows_the_table(
+    postgres, start_connect, kafka_outside, start_worker, tiny_model, names, schemas
+):
+    postgres.run(
+        "CREATE TABLE articles (id int PRIMARY KEY, title text, body text, author text, views int DEFAULT 0);"
+        "INSERT INTO articles VALUES (1, 'Before', 'the snapshot', 'ann');"
+        f"INSERT INTO articles VALUES (2, 'Long', '{prose(1500, 2)}', 'bo')"
+    )
+    start_connect(names.input, schemas)
+    topic = f"{names.input}.public.articles"
+    worker = start_worker(
+        *("--broker", kafka_outside.url, "--input", topic, "--output", names.output, "--model", tiny_model),
+        *("--input-format", "debezium", "--text-field", "title", "--text-field", "body"),
+        *("--metadata-field", "author", "--overlong", "chunk", "--skip-unchanged"),
+        metrics=True,
+    )
+
+    def index():
+        return applied(kafka_outside.read(names.output))
+
+    def change(statements):
+        postgres.run(statements)
+        expected = documents_of(postgres.rows("articles"))
+        worker.until(lambda: documents_in(index()) == expected)
+
+    def letters(count):
+        worker.until(lambda: len(kafka_outside.read(names.dead_letter)) >= count)
+        return kafka_outside.read(names.dead_letter)
+
+    change("")
+    assert sum(key.startswith("2#") for key in index()) > 3
+    change(
+        f"INSERT INTO articles VALUES (3, 'Añadido 追加', '{prose(1500, 3)}', 'cy'), (4, 'Four', NULL, 'di')"
+    )
+    change(
+        f"UPDATE articles SET body = '{prose(600, 1)}' WHERE id = 1;"
+        "UPDATE articles SET author = 'ed' WHERE id = 4"
+    )
+
+    # The large column comes as a placeholder. Nothing that is embedded has changed, so nothing is published.
+    published = len(kafka_outside.read(names.output))
+    postgres.run("UPDATE articles SET views = views + 1 WHERE id IN (2, 4)")
+    worker.until(lambda: worker.metric("embedstream_messages_total", outcome="skipped") == 2)
+    assert any(PLACEHOLDER in (event.value or b"") for event in kafka_outside.read(topic))
+    assert len(kafka_outside.read(names.output)) == published
+
+    # Now something has. The last version stays whole, and the letter's cure works.
+    before = index()
+    postgres.run("UPDATE articles SET title = 'Retitled' WHERE id = 2")
+    (letter,) = letters(1)
+    assert letter.header(b"dlq.reason") == b"unsupported_event"
+    assert b"REPLICA IDENTITY FULL" in letter.header(b"dlq.detail")
+    assert index() == before
+    change("ALTER TABLE articles REPLICA IDENTITY FULL; UPDATE articles SET views = views + 1 WHERE id = 2")
+
+    change("UPDATE articles SET body = 'Shrunk.' WHERE id = 3; DELETE FROM articles WHERE id = 1")
+    change("UPDATE articles SET id = 20 WHERE id = 2; UPDATE articles SET title = NULL WHERE id = 4")
+    change("INSERT INTO articles VALUES (1, 'Back', 'again', 'ann')")
+
+    results = [decode_result(value) for value in index().values()]
+    assert {result["document_id"] for result in results} == {"1", "3", "20"}
+    with Embedder(str(tiny_model)) as embedder:
+        fresh = embedder.embed([result["text"] for result in results])
+    np.testing.assert_allclose([result["vector"] for result in results], fresh, atol=1e-4)
+    assert not any(PLACEHOLDER in (each.value or b"") for each in kafka_outside.read(names.output))
+
+    postgres.run("TRUNCATE articles")
+    assert sum(b"truncated" in each.header(b"dlq.detail") for each in letters(2)) == 1
+    assert worker.terminate() == 0
+    assert kafka_outside.uncommitted(topic, names.group) == 0

@@ -1,0 +1,187 @@
+"""KafkaBroker driven in-process, with the test in the pipeline's place."""
+
+import asyncio
+import contextlib
+import inspect
+
+from embedstream.brokers.in_flight import InFlight
+from embedstream.brokers.kafka.batches import encode_body, encode_headers
+from embedstream.brokers.kafka.broker import KafkaBroker
+from embedstream.brokers.kafka.cluster import Cluster
+from embedstream.brokers.kafka.faults import Patience
+from embedstream.brokers.kafka.options import read_options
+from embedstream.brokers.kafka.producer import Producer
+from embedstream.brokers.kafka.topics import Topic
+from embedstream.messages.records import Change, Kind, Outcome, chunk_id
+from embedstream.settings import Settings
+from embedstream.telemetry.metrics import REGISTRY
+from tests.support.outside import Message
+
+MODES = ["at-least-once", "exactly-once"]
+
+
+def texts(count, start=0, partition=None):
+    return [Message(b"d%d" % n, b"text %d" % n, partition=partition) for n in range(start, start + count)]
+
+
+def copied(record):
+    return Outcome(record, Kind.EMBEDDED, [((record.key or b"").decode(), record.value)])
+
+
+def chunked(record):
+    """A tracked document whose value is its number of chunks; a tombstone deletes it."""
+    name = record.key.decode()
+    if record.value is None:
+        return Outcome(record, Kind.DELETED, change=Change(name, True))
+    outputs = [(chunk_id(name, n), record.value) for n in range(int(record.value))]
+    return Outcome(record, Kind.EMBEDDED, outputs, change=Change(name, True, (record.value.ljust(16),)))
+
+
+def applied(messages):
+    """The index of a reader that upserts and deletes by key."""
+    latest = {message.key.decode(): message.value for message in messages}
+    return {key: value for key, value in latest.items() if value is not None}
+
+
+def counted(name):
+    return REGISTRY.get_sample_value(f"embedstream_{name}_total")
+
+
+class Driver:
+    """Settles each record with `answer(record)`, and holds those for which that is None."""
+
+    def __init__(self, settings, answer):
+        self.answer = answer
+        self.in_flight = InFlight(settings.max_in_flight, settings.max_in_flight_bytes)
+        self.broker = KafkaBroker(settings, self.in_flight, self)
+        self.seen, self.held, self.outcomes, self.given_up = [], [], [], []
+        self.running = self._feeding = None
+
+    def committed(self, outcomes):
+        self.outcomes += outcomes
+
+    def dropped(self, records):
+        self.given_up += records
+
+    def skip_refused(self, records):
+        self.held += records
+
+    async def start(self):
+        await self.broker.connect()
+        self.running = asyncio.create_task(self.broker.run())
+        self._feeding = asyncio.create_task(self._feed())
+
+    async def _feed(self):
+        while True:
+            for record in await self.broker.fetch():
+                self.seen.append(record)
+                if outcome := self.answer and self.answer(record):
+                    self.broker.settle([outcome])
+                else:
+                    self.held.append(record)
+            await asyncio.sleep(0)
+
+    def let_through(self, answer=copied):
+        """Settle what is held, and all that follows."""
+        held, self.held, self.answer = self.held, [], answer
+        self.broker.settle([answer(record) for record in held])
+
+    @property
+    def owned(self):
+        """The partitions that are open."""
+        return sorted(index for index, each in self.broker._partitions.items() if each._cursor)
+
+    async def until(self, condition):
+        """A condition may block, or be a coroutine function. The broker's own failure is raised."""
+        async with asyncio.timeout(90):
+            while True:
+                for task in (self.running, self._feeding):
+                    if task.done():
+                        task.result()
+                found = await condition() if inspect.iscoroutinefunction(condition) else condition()
+                if found:
+                    return found
+                await asyncio.sleep(0.01)
+
+    async def commits(self, count):
+        await self.until(lambda: len(self.outcomes) >= count)
+
+    async def holds(self, count):
+        await self.until(lambda: len(self.held) >= count)
+
+    async def _halt(self):
+        tasks = [task for task in (self.running, self._feeding) if task]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def crash(self):
+        """Fall silent, as a killed process would."""
+        await self._halt()
+        self.broker._partitions.clear()
+        self.broker._membership.member_id = ""
+        self.broker._cluster.close()
+
+    async def stop(self):
+        await self.broker.finish(0)
+        await self._halt()
+        await self.broker.close()
+
+
+class Rig:
+    """One test's topics on a cluster, and the brokers that it starts there."""
+
+    def __init__(self, outside, names, **defaults):
+        self.outside, self.names = outside, names
+        self.defaults = {"broker": outside.url, "input": names.input, "output": names.output, **defaults}
+        self._drivers = []
+
+    def settings(self, **more):
+        return Settings(**{"kafka_option": ("heartbeat.interval.ms=50",)} | self.defaults | more)
+
+    async def start(self, answer=copied, **more):
+        self._drivers.append(Driver(self.settings(**more), answer))
+        await self._drivers[-1].start()
+        return self._drivers[-1]
+
+    async def close(self):
+        for driver in self._drivers:
+            await driver.stop()
+
+    def create(self, partitions=1, **config):
+        self.outside.create(self.names.input, partitions, dotted(config))
+
+    def send(self, messages):
+        self.outside.send(self.names.input, messages)
+
+    def offsets(self):
+        found = self.outside.committed(self.names.input, self.names.group)
+        return [found[partition].offset for partition in sorted(found)]
+
+    async def read(self, count=0, topic=None):
+        """The output, once it holds this many: a transaction shows a moment after its commit."""
+        async with asyncio.timeout(90):
+            while True:
+                found = await asyncio.to_thread(self.outside.read, topic or self.names.output)
+                if len(found) >= count:
+                    return found
+
+    async def letters(self, count):
+        return await self.read(count, self.names.dead_letter)
+
+    @contextlib.asynccontextmanager
+    async def cluster(self):
+        cluster = Cluster(read_options(self.settings()))
+        await cluster.connect()
+        yield cluster
+        cluster.close()
+
+    async def send_raw(self, messages):
+        """For header names that are not UTF-8, which no client will send."""
+        bodies = [encode_body(each.key, each.value, encode_headers(each.headers)) for each in messages]
+        async with self.cluster() as cluster:
+            await Producer(cluster, Patience(60)).write({(Topic(self.names.input, 1), 0): bodies})
+
+
+def dotted(config):
+    return {name.replace("_", "."): str(value) for name, value in config.items()}
