@@ -64,6 +64,13 @@ async def test_what_is_sent_is_read_back_in_order(rig, admin):
     assert (await read(admin, rig.names.input, last=1))[0].headers == [(b"data", b"\xff")]
 
 
+async def test_a_connection_that_the_server_closed_while_idle_is_replaced(rig, admin):
+    await admin.send([("a", b"one")])
+    await asyncio.to_thread(rig.client.client_kill_filter, _type="normal", skipme=True)
+    await admin.send([("b", b"two")])
+    assert ids(await read(admin, rig.names.input)) == ["a", "b"]
+
+
 async def test_following_sees_a_stream_that_appears_later(rig, admin):
     seen = []
 

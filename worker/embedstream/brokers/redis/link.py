@@ -5,6 +5,7 @@ repeat, and spends more time on each argument and reply than the rest of the wor
 """
 
 import asyncio
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
@@ -93,7 +94,7 @@ class Link:
 
     async def call_many(self, commands: Sequence[Command], *, blocks: float = 0) -> list[Any]:
         """In one round trip. The first error is raised, although the commands after it still run."""
-        connection = self._idle.pop() if self._idle else await self._open()
+        connection = await self._borrow()
         kind = commands[0][1] if commands[0][0] == "EVALSHA" else commands[0][0]
         patience = self._patience.get(kind, 1)
         try:
@@ -115,6 +116,16 @@ class Link:
         if isinstance(fault, Unavailable) and fault.code != "OOM":
             await self.close()  # the rest are as stale, and the name may now lead to a new primary
         raise fault
+
+    async def _borrow(self) -> Connection:
+        # The longest idle first, so that none rests long enough for a firewall to forget it.
+        while self._idle:
+            connection = self._idle.pop(0)
+            with contextlib.suppress(exceptions.ConnectionError):  # the server has hung up meanwhile
+                if not await connection.can_read():
+                    return connection
+            await connection.disconnect(nowait=True)
+        return await self._open()
 
     async def _open(self) -> Connection:
         connection = (SSLConnection if self._tls else Connection)(
