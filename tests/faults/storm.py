@@ -30,7 +30,8 @@ def every_fault(stage):
 
 def long_deck(stage):
     """More of the faults that are quick to recover from."""
-    return [*every_fault(stage), "restart", *(["kill", "freeze", "cut", "stall"] * 2), "terminate", "cut"]
+    quick = ["kill", "kill", "terminate", "freeze", "cut", "cut", "stall"]
+    return [*every_fault(stage), "restart", *quick * (1 if stage.nodes == 1 else 3)]
 
 
 def volleys(deck, random):
@@ -77,13 +78,7 @@ class Storm:
             self._wait(lambda: sum(bool(each.events("started")) for each in self.fleet.workers) == 2)
             self._feeding = pool.submit(self._feed, messages, per_second)
             try:
-                random = Random(self.seed)
-                for volley in volleys(deck, random):
-                    self._wait_for_commits()
-                    if self.faults.total() >= faults and self.fleet.committed >= at_least:
-                        break
-                    for striking in [pool.submit(self._strike, each, random.random()) for each in volley]:
-                        striking.result()
+                self._rage(pool, deck, faults, at_least)
                 self.committed_in_storm = self.fleet.committed
             finally:
                 self._calm.set()
@@ -101,6 +96,25 @@ class Storm:
             f"{self.faults.total()} faults ({kinds}), {self.on_work_in_flight} of them on work in flight; "
             f"{self.sent} messages, {self.committed_in_storm} commits before the faults ended"
         )
+
+    def _rage(self, pool, deck, faults, at_least):
+        random = Random(self.seed)
+        # A node takes long to come back, and only the next fault on the broker waits for that.
+        on_broker, dealt = pool.submit(bool), 0
+        for volley in volleys(deck, random):
+            if set(volley) & set(BROKER_FAULTS):
+                on_broker.result()
+            self._wait_for_commits()
+            if dealt >= faults and self.fleet.committed >= at_least:
+                break
+            strikes = [(fault, pool.submit(self._strike, fault, random.random())) for fault in volley]
+            for fault, strike in strikes:
+                if fault in BROKER_FAULTS:
+                    on_broker = strike
+                else:
+                    strike.result()
+            dealt += len(volley)
+        on_broker.result()
 
     def _wait(self, condition):
         def met():
