@@ -2,7 +2,9 @@ import gzip
 import json
 import signal
 from argparse import Namespace
+from pathlib import Path
 
+import jsonschema
 import numpy as np
 import pytest
 
@@ -27,8 +29,10 @@ def test_each_row_gets_its_own_vector_in_the_order_of_the_file(embed, tiny_model
     ran = embed(rows=[{"id": n, "text": text, "metadata": [n]} for n, text in enumerate(texts)])
     assert (ran.status, ran.err) == (0, "")
     results = ran.json
+    schema = Path(__file__).parents[2] / "schemas" / "result.schema.json"
+    jsonschema.validate(results[0], json.loads(schema.read_text()))
     assert [(each["id"], each["metadata"], each["source"]) for each in results] == [
-        (str(n), [n], f"stdin/{n + 1}") for n in range(600)
+        (str(n), [n], f"stdin/0/{n + 1}") for n in range(600)
     ]
     with Embedder(str(tiny_model), backend="torch") as embedder:
         np.testing.assert_allclose([each["vector"] for each in results], embedder.embed(texts), atol=1e-5)
@@ -89,7 +93,7 @@ def test_a_slow_pipe_is_answered_line_by_line_and_may_end_at_any_time(tiny_model
     with started("embed", "-", "--model", tiny_model, "--log-level", "error", bufsize=0) as process:
         for n in (1, 2, 3):
             process.stdin.write(b"text %d\n" % n)
-            assert json.loads(process.stdout.readline())["source"] == f"stdin/{n}"
+            assert json.loads(process.stdout.readline())["source"] == f"stdin/0/{n}"
         if ending == "ctrl-c":
             process.send_signal(signal.SIGINT)
         else:

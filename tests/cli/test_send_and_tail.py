@@ -1,12 +1,14 @@
 import gzip
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
 
 import msgpack
 import numpy as np
+import pytest
 
 from tests.support.outside import Message
 from tests.support.terminal import HOSTILE, assert_inert, on_terminal, started
@@ -91,7 +93,7 @@ def test_tail_shows_the_latest_results_to_a_person(cli, outside, names, broker):
     chunk = result("doc#0", text="Some\nwords", truncated=True, metadata={"a": 1})
     outside.send(names.output, [*(result(f"n{n}") for n in range(20)), chunk, Message(b"x", b"?")])
     ran = cli("tail", *broker, "--no-follow", "-n", 3)
-    assert [line[10:] for line in ran.out.splitlines()] == [
+    assert [re.sub("  +", "  ", line[10:]) for line in ran.out.splitlines()] == [
         "n19  [+0.500 -0.250 +1.000 ... 4]  3 tokens",
         'doc#0  [+0.500 -0.250 +1.000 ... 4]  3 tokens, truncated  "Some words"  {"a":1}',
     ]
@@ -143,6 +145,15 @@ def test_tail_ends_quietly_when_its_reader_does(outside, names, broker):
         process.stdout.readline()
         process.stdout.close()
         assert (process.wait(60), process.stderr.read()) == (0, b"")
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs Linux's /dev/full")
+def test_a_full_disk_is_an_error_with_no_traceback(redis_outside, names):
+    redis_outside.send(names.output, [result("a")])
+    flags = ["--broker", redis_outside.url, *names.flags]
+    with open("/dev/full", "wb") as full, started("tail", *flags, stdout=full) as process:
+        assert process.wait(60) == 1
+        assert process.stderr.read().decode().startswith("error: Cannot write the output")
 
 
 def test_help_imports_nothing_heavy():

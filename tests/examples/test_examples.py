@@ -21,10 +21,9 @@ def test_the_producer_s_texts_reach_the_consumer_as_vectors(outside, names, star
     assert worker.wait() == 0, worker.log
     script = EXAMPLES / f"{outside.kind}_consumer.py"
     with started(script, address, names.output, program=[sys.executable], text=True) as consumer:
-        assert [consumer.stdout.readline() for _ in range(4)] == [
-            *(f"upsert 'doc-{n}': 32 dimensions\n" for n in (1, 2, 3)),
-            "delete 'doc-3'\n",
-        ]
+        # Only one id's results keep their order, and this sort leaves that alone.
+        lines = sorted((consumer.stdout.readline() for _ in range(4)), key=lambda line: line[7:14])
+        assert lines == [*(f"upsert 'doc-{n}': 32 dimensions\n" for n in (1, 2, 3)), "delete 'doc-3'\n"]
         consumer.send_signal(signal.SIGINT)
         assert consumer.wait(60) == 0
 

@@ -56,6 +56,7 @@ def test_every_layout_gives_the_same_messages(read, suffix, content, named):
         ["A heading", "text", "more"],
         ['"Stop," she said.', '"Why?"'],
         ["42"],
+        [" " * 250_000 + "far to the right", "[" + " " * 250_000 + "x"],
     ],
 )
 def test_prose_is_read_as_it_stands(read, lines):
@@ -153,6 +154,12 @@ def test_a_bad_row_is_reported_by_line_and_the_rest_go_on(read, name, content, c
     assert reading.texts == ["first", "last"]
     assert list(reading.bad) == [3]
     assert cause in reading.bad[3]
+
+
+@pytest.mark.parametrize("above", ["// exported today", "```json", "Here are the rows:"])
+def test_json_under_a_line_of_prose_is_not_read_as_prose(read, above):
+    reading = read("rows", f"{above}\n{json.dumps(TWO, indent=2)}")
+    assert (reading.messages, list(reading.bad)) == (TWO, [1])
 
 
 def test_lists_of_cells_are_not_taken_for_lists_of_texts(read):

@@ -1,4 +1,4 @@
-"""Say whether `run` would start with these settings, and if not, why. Changes nothing."""
+"""Say whether `run` would start, and if not, why. Changes nothing."""
 
 import argparse
 

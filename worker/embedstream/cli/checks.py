@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing
 from typing import TYPE_CHECKING
 
 from embedstream.cli.connection import Connection, result_of
-from embedstream.cli.display import counted, say, shorten
+from embedstream.cli.display import counted, hanging, say, shorten
 from embedstream.errors import BadMessage, EmbedstreamError, SettingsError
 from embedstream.messages.decode import Decoder
 from embedstream.messages.encode import Encoder
@@ -57,8 +57,7 @@ class Checks:
         return self._statuses[0] if self._statuses else 0
 
     def _line(self, mark: str, subject: str, detail: str) -> None:
-        first, *rest = hide_secrets(detail, self._settings).split("\n")
-        say(f"{mark:5} {subject:12} {first}", *(f"{'':19}{line}" for line in rest))
+        say(*hanging(f"{mark:5} {subject:12} ", hide_secrets(detail, self._settings)))
 
     def _fail(self, subject: str, error: EmbedstreamError) -> None:
         self._statuses.append(error.exit_status)

@@ -1,4 +1,4 @@
-"""See it work: texts go through a private Redis and a real worker, and are then searched."""
+"""Run a worker on a private Redis, and search the results."""
 
 import argparse
 import dataclasses

@@ -1,12 +1,16 @@
 """What the tools show. Other people's text passes through here, and comes out inert."""
 
+import os
 import re
+import shutil
 import sys
+import textwrap
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import datetime
 
+from embedstream.errors import EmbedstreamError
 from embedstream.telemetry.terminal import printable
 
 # What JSON leaves unescaped and a terminal obeys: DEL, C1, separators and marks that reorder text.
@@ -17,8 +21,7 @@ def say(*lines: str) -> None:
     """On standard output, at once, whatever the locale can spell."""
     encoding = sys.stdout.encoding or "utf-8"
     text = "".join(f"{printable(line)}\n" for line in lines)
-    sys.stdout.write(text.encode(encoding, "backslashreplace").decode(encoding))
-    sys.stdout.flush()
+    _write(text.encode(encoding, "backslashreplace"))
 
 
 def note(line: str) -> None:
@@ -30,8 +33,30 @@ def write_json(values: Sequence[bytes]) -> None:
     data = b"\n".join([*values, b""])
     if not data.isascii() or b"\x7f" in data:
         data = _ACTIVE_IN_JSON.sub(lambda found: f"\\u{ord(found[0]):04x}", data.decode()).encode()
-    sys.stdout.buffer.write(data)
-    sys.stdout.buffer.flush()
+    _write(data)
+
+
+def _write(data: bytes) -> None:
+    try:
+        sys.stdout.flush()
+        sys.stdout.buffer.write(data)
+        sys.stdout.buffer.flush()
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit fails too
+        raise EmbedstreamError(f"Cannot write the output, so it is incomplete: {error.strerror}.") from None
+
+
+def hanging(label: str, text: str) -> list[str]:
+    """The text beside its label, wrapped at words on a terminal."""
+    lines = [printable(line) for line in text.split("\n")]
+    if sys.stdout.isatty():
+        width = max(30, shutil.get_terminal_size().columns - len(label))
+        lines = [
+            part for line in lines for part in textwrap.wrap(line, width, break_on_hyphens=False) or [""]
+        ]
+    return [label + lines[0], *(" " * len(label) + line for line in lines[1:])]
 
 
 def counted(number: int, noun: str) -> str:
@@ -86,7 +111,7 @@ def progress_bar(
 
     with Progress(
         TextColumn("{task.description}", markup=False),
-        BarColumn(bar_width=30),
+        BarColumn(bar_width=30 if total else 12),
         TaskProgressColumn(),
         TextColumn("{task.fields[words]}", markup=False),
         console=Console(stderr=True, soft_wrap=True),

@@ -7,7 +7,7 @@ import shutil
 from collections import Counter
 from typing import TYPE_CHECKING, Any
 
-from embedstream.cli.display import clock, columns, counted, say, shorten, write_json
+from embedstream.cli.display import clock, columns, counted, hanging, say, shorten, write_json
 from embedstream.errors import EmbedstreamError, Reason, SettingsError
 from embedstream.messages.records import DLQ_CUT, DLQ_DETAIL, DLQ_GROUP, DLQ_REASON, DLQ_SOURCE, Record
 from embedstream.settings import BrokerSettings, FieldSettings, MessageSettings, SecuritySettings, Settings
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 GROUPS = (BrokerSettings, SecuritySettings, FieldSettings, MessageSettings)
 SUBCOMMANDS = {
     "list": "Count the dead letters by reason, and show the latest.",
-    "replay": "Send dead letters back to the input, unless that could bring back old data.",
+    "replay": "Send dead letters back, unless that could bring back old data.",
 }
 PREVIEW_CHARACTERS = 200
 
@@ -112,7 +112,7 @@ def _describe(entry: dict[str, Any], group: str) -> list[str]:
         facts.append(f"group {entry['group']}")
     facts += [f"({mark})" for mark in ("cut", "replayed") if entry[mark]]
     width = max(40, shutil.get_terminal_size().columns - 4)
-    return ["  ".join(facts), f"  {entry['detail']}", f"  > {shorten(entry['preview'], width)}"]
+    return ["  ".join(facts), *hanging("  ", entry["detail"]), f"  > {shorten(entry['preview'], width)}"]
 
 
 def _replay(settings: Settings, letters: "DeadLetters", arguments: argparse.Namespace) -> None:

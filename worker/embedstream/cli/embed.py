@@ -1,4 +1,4 @@
-"""Embed a file with no broker: one JSON result to a line, in the file's order."""
+"""Embed a file with no broker: one JSON result to a line, in order."""
 
 import argparse
 

@@ -28,7 +28,6 @@ _GLANCE_SECONDS = 0.01
 class _Slot:
     line: int
     size: int
-    position: int  # in the file, for the progress bar
     results: list[bytes] | None = None
     fault: BadMessage | None = None
 
@@ -49,7 +48,7 @@ class FileEmbedder:
 
     def add(self, row: Row) -> None:
         self._load()
-        slot = _Slot(row.line, len(row.data), self._file.position)
+        slot = _Slot(row.line, len(row.data))
         self._window.append(slot)
         self._bytes += slot.size
         try:
@@ -123,7 +122,8 @@ class FileEmbedder:
         try:
             if isinstance(embeddings, BadMessage):
                 raise embeddings
-            outputs = self._encoder.encode(document, embeddings, f"{self._file.name}/{slot.line}")
+            source = f"{self._file.name}/0/{slot.line}"  # the form that readers know: one partition
+            outputs = self._encoder.encode(document, embeddings, source)
         except BadMessage as fault:
             slot.results, slot.fault = [], fault
         else:
@@ -139,6 +139,7 @@ class FileEmbedder:
             self._written += 1
             if slot.fault:
                 self._file.refuse(slot.line, str(slot.fault))
-            self._file.show_progress(self._written, slot.position)
         if lines:
             write_json(lines)
+            share = self._written / (self._written + len(self._window))  # of the rows read so far
+            self._file.show_progress(self._written, int(share * self._file.position))

@@ -1,4 +1,4 @@
-"""Show the group's lag, members and dead letters, its rate, and the time to catch up."""
+"""Show lag, members, dead letters, the rate and the time to catch up."""
 
 import argparse
 import json

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from embedstream.messages.records import Record
 
 GROUPS = (BrokerSettings, SecuritySettings)
+_ID_WIDTH = 24
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -73,7 +74,7 @@ def _line(record: "Record", as_json: bool) -> str | None:
 
 
 def describe(result: dict[str, Any]) -> str:
-    name = shorten(str(result.get("id")), 48)
+    name = shorten(str(result.get("id")), 48).ljust(_ID_WIDTH)
     if result.get("deleted") is True:
         return f"{name}  deleted"
     vector = result["vector"].ravel()

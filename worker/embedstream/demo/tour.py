@@ -45,7 +45,7 @@ class Tour:
         with progress_bar("Loading the model", None) as update:
             while not (started := self._worker.started):
                 self._pause()
-                update(0, shorten(self._worker.activity or self._settings.model, self._width - 55))
+                update(0, shorten(self._worker.activity or self._settings.model, self._width - 34))
         self.step("Model", "{model}, {dimensions} dimensions".format_map(started))
         lanes = counted(started["lanes"], "lane")
         self.step("Worker", "{backend} on {device} in {dtype}, ".format_map(started) + lanes)

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from itertools import dropwhile
 from typing import Any
 
 from embedstream.files.fields import is_json_container
@@ -13,7 +14,6 @@ from embedstream.messages.parse import LongNumber
 BROKEN = "broken JSON"
 _GAP = re.compile(rf"[\s,{BOM}\x1a\x1e]*")
 _SAFE_DIGITS = 15
-_COMMENT = ("#", "//")
 # A string cannot span lines, so a lost quote spoils no more than its own.
 _TOKEN = re.compile(r'"(?:[^"\\\n]++|\\.?)*+"?|[{}\[\],:\n]')
 
@@ -49,7 +49,8 @@ def read_json(text: Text, text_field: str) -> Iterator[Parsed | BadRow]:
 
 
 def _is_one_to_a_line(head: list[str]) -> bool:
-    lines = [line.rstrip() for line in head if not is_blank(line) and not line.startswith(_COMMENT)]
+    filled = (line.rstrip() for line in head if not is_blank(line))
+    lines = list(dropwhile(lambda line: not line.lstrip().startswith(("[", "{", '"')), filled))
     if not lines:
         return True
     if lines[0].lstrip().startswith("["):

@@ -22,8 +22,10 @@ _BY_SUFFIX = {
     ".tsv": "tsv",
     ".tab": "tsv",
 }
-_OPENS_JSON = re.compile(r'\s*(\x1e?\{|\[\s*([{"]|\]?\s*$))')
-_OPENS_MAP = re.compile(r'\s*\[?\s*\{\s*("|\'|$)')
+# Possessive, or a long run of spaces would take minutes.
+_OPENS_JSON = re.compile(r'\s*+(\x1e?\{|\[\s*+([{"]|\]?\s*+$))')
+_OPENS_MAP = re.compile(r'\s*+\[?\s*+\{\s*+("|\'|$)')
+_WITHIN_JSON = re.compile(r'\s*+("[^"]*"\s*+:|".*",\s*+$|[\[\]{}][\[\]{},\s]*$)')
 _IF_PROSE = "If each line is a text, give --format lines."
 _LOOK_LINES = 20
 
@@ -88,8 +90,8 @@ def _parse(
 
 def _looks_like_json(head: list[str]) -> bool:
     lines = [line for line in head if not is_blank(line)][:_LOOK_LINES]
-    maps = sum(bool(_OPENS_MAP.match(line)) for line in lines)
-    return bool(lines and _OPENS_JSON.match(lines[0])) or maps * 2 > len(lines)
+    like_json = sum(bool(_OPENS_MAP.match(line) or _WITHIN_JSON.match(line)) for line in lines)
+    return bool(lines and _OPENS_JSON.match(lines[0])) or like_json * 2 > len(lines)
 
 
 def _offer_lines(parsed: Parsed | BadRow) -> Parsed | BadRow:

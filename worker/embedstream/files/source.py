@@ -22,6 +22,8 @@ class Source:
         self.name = "stdin" if path == "-" else os.fsencode(path).decode(errors="replace")
         self.bytes_read = 0
         self._while_waiting = while_waiting
+        if path == "-" and sys.stdin is None:
+            raise InputFileError("Standard input is closed. Pipe the texts in, or give a file.")
         try:
             self._descriptor = os.dup(sys.stdin.fileno()) if path == "-" else os.open(path, os.O_RDONLY)
         except OSError as error:
