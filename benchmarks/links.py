@@ -74,6 +74,7 @@ class KafkaLink(Link):
         self._starts = [TopicPartition(self.output, partition, 0) for partition in range(PARTITIONS)]
         self._consumer.assign(self._starts)
         self._sent = 0
+        self._paused = False
 
     def send(self, documents):
         for name, text in documents:
@@ -85,6 +86,7 @@ class KafkaLink(Link):
     def published(self):
         """Transactions' markers count too."""
         self._consumer.pause(self._starts)  # its reading ahead would take the worker's cores
+        self._paused = True
         request = {TopicPartition(self.output, each): OffsetSpec.latest() for each in range(PARTITIONS)}
         return sum(found.result().offset for found in self.outside.admin.list_offsets(request).values())
 
@@ -93,7 +95,9 @@ class KafkaLink(Link):
         return self._sent - sum(max(0, each.offset) for each in committed)
 
     def receive(self, count, most=10_000):
-        self._consumer.resume(self._starts)
+        if self._paused:
+            self._consumer.resume(self._starts)
+            self._paused = False
         return super().receive(count, most)
 
     def close(self):

@@ -71,7 +71,8 @@ class Reader:
         return vectors
 
     def one_by_one(self, session: Session, batch: Sequence[Tokens]) -> Vectors:
-        return np.concatenate([self.together(session, [tokens]) for tokens in batch])
+        vectors: Vectors = np.concatenate([self.together(session, [tokens]) for tokens in batch])
+        return vectors
 
 
 class OnnxBackend:
