@@ -53,6 +53,13 @@ def test_a_batch_that_a_fetch_cut_short_is_left_for_the_next():
         assert batches.committed_batches(batch + batch[:length], []) == ([batch], 3)
 
 
+@pytest.mark.parametrize("header", [b"plain", b"\xff"])
+def test_a_record_without_a_timestamp_has_zero(header):
+    bodies = bodies_of([(b"k", b"v", [(header, None)])])
+    batch = batches.encode_batch(bodies, timestamp_ms=-1, producer=(1, 0), sequence=0)
+    assert batches.decode_batch(batch, "t", 0, 0)[0].timestamp_ms == 0
+
+
 def test_a_damaged_batch_is_named_and_not_read():
     batch = batch_of(bodies_of([(b"k", b"value", [])]))
     with pytest.raises(BrokerError, match="t/2/0 fails its checksum"):

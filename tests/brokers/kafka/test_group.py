@@ -173,3 +173,13 @@ async def test_a_session_timeout_that_the_broker_refuses_is_named(rig):
     driver = await rig.start(session_timeout=100_000)
     with pytest.raises(BrokerError, match=r"--session-timeout must lie between"):
         await driver.until(lambda: False)
+
+
+async def test_many_partitions_share_a_few_connections_and_idle_polls_gather_into_one(rig, delivery):
+    rig.create(40)
+    rig.send(texts(2000))
+    driver = await rig.start()
+    await driver.commits(2000)
+    await driver.until(lambda: driver.broker._shared.prefetcher._open[0] == 1)
+    assert sum(map(len, driver.broker._cluster._idle.values())) < 40
+    assert len(await rig.read(2000)) == 2000

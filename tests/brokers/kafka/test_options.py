@@ -27,6 +27,7 @@ def test_options_take_either_spelling():
     [
         ({"broker": f"kafka://me:{SECRET}@host"}, "takes no credentials"),
         ({"broker": "kafka://host:99999"}, "must look like"),
+        ({"broker": "kafka://two..dots"}, "must look like"),
         ({"kafka_option": (SECRET,)}, "NAME=VALUE"),
         ({"kafka_option": (f"sasl.password={SECRET}",)}, "not one of those that are safe"),
         ({"kafka_option": ("acks=1",)}, "These are: batch.size"),

@@ -4,11 +4,12 @@ import logging
 import random
 
 import pytest
+from aiokafka.protocol.fetch import FetchRequest
 from confluent_kafka import ConsumerGroupTopicPartitions, TopicPartition
 from confluent_kafka.admin import AlterConfigOpType, ConfigEntry, ConfigResource
 
 from embedstream.brokers.kafka import prefetch, reading
-from embedstream.brokers.kafka.faults import Patience
+from embedstream.brokers.kafka.faults import Patience, Transient
 from embedstream.errors import BadMessage, BrokerError, Reason
 from embedstream.messages.records import Kind, Outcome
 from tests.support.kafka_rig import copied, counted, texts
@@ -196,6 +197,21 @@ async def test_an_offset_beyond_the_end_starts_again_from_the_beginning(rig, cap
     assert not await driver.broker.drained()
     await driver.holds(3)
     assert [each.levelno for each in caplog.records if "recreated" in each.message] == [logging.ERROR]
+
+
+async def test_fetches_that_keep_failing_are_reported_though_the_broker_answers(rig, intercept, caplog):
+    async def fail_until_cured(send):
+        if not cured:
+            raise Transient("a disk is failing")
+        return await send()
+
+    cured = False
+    intercept(FetchRequest, fail_until_cured)
+    rig.send(texts(1))
+    driver = await rig.start()
+    await driver.until(lambda: not driver.broker.ready and "a disk is failing" in caplog.text)
+    cured = True
+    await driver.until(lambda: driver.broker.ready and driver.outcomes)
 
 
 async def test_a_topic_deleted_under_a_worker_stops_it_by_name(rig):

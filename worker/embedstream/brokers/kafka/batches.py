@@ -158,8 +158,9 @@ def decode_batch(batch: bytes, topic: str, partition: int, first_offset: int) ->
             size = len(key or b"") + len(value or b"")
             for name, held in headers:
                 size += len(name) + len(held or b"")
+            moment = timestamp if timestamp and timestamp > 0 else 0  # a producer may leave it out
             records.append(
-                Record(f"{prefix}{offset}", key, value, headers, size, timestamp, False, (partition, offset))
+                Record(f"{prefix}{offset}", key, value, headers, size, moment, False, (partition, offset))
             )
     return records
 

@@ -64,7 +64,7 @@ class KafkaBroker:
 
     @property
     def ready(self) -> bool:
-        return self._connected and self._patience.all_well
+        return self._connected and self._patience.all_well and not self._shared.prefetcher.failing
 
     @property
     def lag(self) -> int | None:

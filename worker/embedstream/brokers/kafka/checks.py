@@ -86,7 +86,8 @@ class Checks:
             lacking.append(f"Write on transactional ids that begin with {group.name}/")
         if lacking:
             raise BrokerError(f"This user lacks {'; '.join(lacking)}. Grant that with kafka-acls.sh.")
-        return f"the topics that exist, the group {group.name}{' and transactions' * settings.exactly_once}"
+        transactions = ", transactions" if settings.exactly_once else ""
+        return f"enough for the topics that exist{transactions} and the group {group.name}"
 
     async def _allowed(self, probe: Callable[[], Awaitable[None]]) -> bool:
         async def attempt() -> bool:

@@ -29,7 +29,10 @@ SAFE_OPTIONS: dict[str, tuple[str, ...] | range | None] = {
     "ssl.endpoint.identification.algorithm": ("https", "none"),
     "transaction.timeout.ms": range(1000, 2**31),
 }
-_SERVER = re.compile(r"(?:\[(?P<ipv6>[0-9a-fA-F:.]+)\]|(?P<host>[\w.-]+))(?::(?P<port>\d{1,5}))?")
+_HOST = r"(?:[\w-]{1,63}\.)*[\w-]{1,63}\.?"
+_SERVER = re.compile(
+    rf"(?:\[(?P<ipv6>[0-9a-fA-F:.]+)\]|(?P<host>{_HOST}))(?::(?P<port>\d{{1,5}}))?", re.ASCII
+)
 
 
 @dataclass(frozen=True)

@@ -188,7 +188,9 @@ class Partition:
         if self.attempts.alone:
             log.warning(
                 "Workers have died on %s: running offsets %d to %d one at a time",
-                *(self._name, offset, self.attempts.until - 1),
+                self._name,
+                offset,
+                self.attempts.until - 1,
             )
         await self._delivery.publish((), Commit(offset, self.attempts.encode()))
         self._offset, self._publishing = offset, False
@@ -267,11 +269,16 @@ class Partition:
             metrics.LOST_INPUT.inc(standing.start - offset)
             log.error(
                 "%d offsets of %s (%d to %d) were removed before they were embedded. Lengthen its retention",
-                *(standing.start - offset, self._name, offset, standing.start - 1),
+                standing.start - offset,
+                self._name,
+                offset,
+                standing.start - 1,
             )
         else:
             log.error(
                 "%s ends at %d, before the committed offset %d: it was recreated or truncated. "
                 "Starting again from its beginning",
-                *(self._name, standing.end, offset),
+                self._name,
+                standing.end,
+                offset,
             )

@@ -5,6 +5,7 @@ all end on the same tick of the clock, so that idle cursors gather into one requ
 """
 
 import asyncio
+import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
@@ -19,6 +20,7 @@ LEAST_SHARE_BYTES = 32 << 10
 FETCHES_PER_NODE = 8
 GATHER_SECONDS = 0.02
 BACK_OFF_SECONDS = 0.2
+TROUBLE_SECONDS = 1
 
 
 class Prefetcher:
@@ -30,6 +32,13 @@ class Prefetcher:
         self._fetching: set[Cursor] = set()
         self._open: Counter[int] = Counter()
         self._changed = asyncio.Event()
+        self._failing_since = self._failed_at = -math.inf
+
+    @property
+    def failing(self) -> bool:
+        """Whether fetches have been failing for more than a moment, and still are."""
+        lasting = self._failed_at - self._failing_since > TROUBLE_SECONDS
+        return lasting and time.monotonic() - self._failed_at < TROUBLE_SECONDS
 
     def add(self, cursor: Cursor, on_fetched: Callable[[], None]) -> None:
         self._cursors[cursor] = on_fetched
@@ -77,7 +86,12 @@ class Prefetcher:
         try:
             await fetch(self._cluster, node, cursors, wait if wait > tick / 10 else wait + tick, self._share)
         except Transient as fault:
-            self._patience.note(fault, warn=False)  # if it lasts, measuring the lag meets it too
+            # Not retried as it is, since the cursors' leaders may have parted.
+            now = time.monotonic()
+            if now - self._failed_at > TROUBLE_SECONDS:
+                self._failing_since = now
+            self._failed_at = now
+            self._patience.note(fault, warn=self.failing)
             await asyncio.sleep(BACK_OFF_SECONDS)
         self._open[node] -= 1
         self._fetching.difference_update(cursors)

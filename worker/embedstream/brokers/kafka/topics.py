@@ -117,11 +117,13 @@ class Topics:
             if error in (Code.NOT_CONTROLLER, Code.THROTTLING_QUOTA_EXCEEDED, _REQUEST_TIMED_OUT):
                 self._cluster.check(error, f"create the topic {name}")
             if error and error != Code.TOPIC_ALREADY_EXISTS:
-                how = [f"{partitions} partition(s)"] * (partitions > 0) + list(map("=".join, config.items()))
+                cause = f"{code_name(error)}: {said}" if said else code_name(error)
+                needs = [f"{partitions} partition(s)"] if partitions > 0 else []
+                needs += map("=".join, config.items())
+                how = f" with {', '.join(needs)}" if needs else ""
                 raise BrokerError(
-                    f"The topic {name} does not exist, and Kafka refused to create it "
-                    f"({code_name(error)}{f': {said}' if said else ''}). "
-                    f"Create it{' with ' if how else ''}{', '.join(how)}, or allow this user to."
+                    f"The topic {name} does not exist, and Kafka refused to create it ({cause}). "
+                    f"Create it{how}, or allow this user to."
                 )
             return not error
 
