@@ -10,12 +10,22 @@ from transformers import AttentionInterface
 from embedstream.engine.backends import torch_attention, torch_backend, torch_paths
 from embedstream.engine.backends.base import OutOfMemory
 from embedstream.engine.backends.torch_attention import PACKED_ATTENTION, Packing, packed_attention
+from embedstream.engine.backends.torch_device import Device
 from embedstream.errors import EngineError, SettingsError
+from embedstream.model.head import POOLING_MODES, Head
 from embedstream.model.tokens import Tokens
 from tests.conformance import reference
 from tests.conformance.reference import AWKWARD_TEXTS, load_reference
 from tests.support import model_tokenizers
-from tests.support.models import build_modernbert, build_qwen3, edit_json, save_transformer, write_modules
+from tests.support.models import (
+    LOOK_ALIKES,
+    WIDTH,
+    build_modernbert,
+    build_qwen3,
+    edit_json,
+    save_transformer,
+    write_modules,
+)
 
 
 @pytest.fixture
@@ -170,6 +180,25 @@ def test_cuda_never_falls_back_to_the_cpu(load, tiny_model, monkeypatch):
 def test_a_bfloat16_checkpoint_is_known_as_one_whatever_its_config_says(load, tmp_path):
     edit_json(build_qwen3(tmp_path / "model") / "config.json", dtype=None)
     assert "bfloat16" in load(tmp_path / "model").model.trained_dtypes()
+
+
+class ValuelessDevice(Device):
+    """Its tensors have shapes but no values, so whatever would wait for a GPU fails on it."""
+
+    def put(self, values):
+        return torch.from_numpy(values).to("meta")
+
+
+@pytest.mark.parametrize("name", ["bert", "qwen3", "distiluse", "granite", "modernbert", "embedding-gemma"])
+def test_a_packed_batch_stays_on_the_device_and_never_waits_for_it(load, tmp_path, name):
+    loaded, device = load(LOOK_ALIKES[name](tmp_path / "model"), dtype="bfloat16"), ValuelessDevice(lanes=1)
+    path = torch_paths.PackedPath(loaded.backend._fast._module.to("meta"), device, varlen=True)
+    batch = loaded.tokens(["a", "the quick brown fox " * 10])
+    for head in (loaded.model.head, Head(POOLING_MODES, 6 * WIDTH)):
+        with device.lane():
+            vectors = path.vectors(batch, head.on(device))
+        assert (vectors.device.type, vectors.dtype) == ("meta", torch.float32)
+        assert vectors.shape == (2, head.dimensions)
 
 
 def varlen_as_documented(

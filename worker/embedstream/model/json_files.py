@@ -43,6 +43,8 @@ class Options:
 
     def take(self, key: str, kind: type[T]) -> T | None:
         value = self._left.pop(key, None)
+        if kind is int and isinstance(value, float) and value.is_integer():
+            value = int(value)
         if value is not None and type(value) is not kind:
             raise self.wrong(key, value, _KINDS[kind])
         return value

@@ -48,8 +48,6 @@ def read_layout(files: Files) -> Layout:
     _read_model_options(Options.read(files, "config_sentence_transformers.json"), layout)
     if "modules.json" in files:
         _read_modules(files, layout)
-    elif "1_Pooling/config.json" in files:
-        raise files.damaged("modules.json", "is missing, so it is not known what follows the pooling")
     names = [posixpath.join(layout.folder, name) for name in _TRANSFORMER_OPTIONS]
     _read_transformer_options(Options.read(files, next((n for n in names if n in files), names[0])), layout)
     if (adapter := posixpath.join(layout.folder, "adapter_config.json")) in files:

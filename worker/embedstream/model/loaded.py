@@ -82,6 +82,11 @@ class Model:
     @property
     def head(self) -> Head:
         """For hidden states. Pooling is never guessed: this raises if neither the model nor a flag says."""
+        if self._head is None and "1_Pooling/config.json" in self._files:
+            raise ModelError(
+                f"{self._files.root / 'modules.json'} is missing, so what follows the pooling is unknown.\n"
+                "Restore it, or give --pooling as 1_Pooling/config.json has it, and --normalize if need be."
+            )
         if self._head is None:
             raise ModelError(
                 f"{self.name} does not say how to pool its tokens: it has no modules.json with a Pooling.\n"

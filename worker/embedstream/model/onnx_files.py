@@ -50,7 +50,7 @@ def _external_sizes(files: Files, name: str) -> dict[str, int]:
     except ImportError:
         raise ModelError(
             f"{files.model} needs ONNX Runtime, which is not installed.\n"
-            "Run: pip install 'embedstream[onnx]' (or 'embedstream[onnx-gpu]')."
+            "In embedstream's checkout, run: pip install '.[onnx]' (for a GPU, '.[onnx-gpu]')."
         ) from None
     try:
         proto = onnx.load(files.root / name, format="protobuf", load_external_data=False)

@@ -4,7 +4,7 @@ import functools
 import inspect
 import itertools
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,6 +25,12 @@ class CannotPack(Exception):
 class Packing:
     lengths: list[int]
     edges: Tensor | None = None  # int32 [texts + 1] on the device; given, the varlen kernel is used
+
+
+class _Rule(NamedTuple):
+    scale: float | None
+    causal: bool
+    reach: int | None  # how many tokens away a token can see; None is all of its text
 
 
 def packed_attention(
@@ -49,19 +55,12 @@ def packed_attention(
     # transformers' window counts the token itself.
     reach = sliding_window - 1 if sliding_window and sliding_window < max(packing.lengths) else None
     attend = _attend_by_length if packing.edges is None else _attend_varlen
-    return attend(query[0], key[0], value[0], packing, scaling, causal, reach)[None], None
+    return attend(query[0], key[0], value[0], packing, _Rule(scaling, causal, reach))[None], None
 
 
-def _attend_by_length(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    packing: Packing,
-    scale: float | None,
-    causal: bool,
-    reach: int | None,
-) -> Tensor:
+def _attend_by_length(query: Tensor, key: Tensor, value: Tensor, packing: Packing, rule: _Rule) -> Tensor:
     """One call for each run of texts that have the same length."""
+    scale, causal, reach = rule
     heads, tokens, _ = query.shape
     output = query.new_empty(tokens, heads, value.shape[-1])
     start = 0
@@ -80,15 +79,8 @@ def _attend_by_length(
     return output
 
 
-def _attend_varlen(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    packing: Packing,
-    scale: float | None,
-    causal: bool,
-    reach: int | None,
-) -> Tensor:
+def _attend_varlen(query: Tensor, key: Tensor, value: Tensor, packing: Packing, rule: _Rule) -> Tensor:
+    scale, causal, reach = rule
     groups = len(query) // len(key)
     options: dict[str, Any] = {}
     if groups > 1 and _varlen_groups_keys():
