@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.cache/redis/bin:$(CURDIR)/.cache/tools/bin
 
-.PHONY: demo test lint test-long test-debezium bench docs redis
+.PHONY: demo test lint test-long test-memory test-debezium bench docs redis
 
 demo: .venv/.worker redis
 	@$(BIN)/embedstream demo
@@ -17,6 +17,9 @@ lint: .venv/.dev
 
 test-long: .venv/.dev redis
 	$(BIN)/pytest -m long -s $(ARGS)
+
+test-memory: .venv/.dev redis
+	$(BIN)/python -m benchmarks.memory $(ARGS)
 
 test-debezium: .venv/.dev
 	$(BIN)/pytest -m debezium $(ARGS)
