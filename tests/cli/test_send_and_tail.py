@@ -34,6 +34,13 @@ def test_send_writes_a_keyed_map_for_each_row(cli, outside, names, broker, tmp_p
     } == expected
 
 
+def test_send_warns_of_field_settings_that_a_worker_may_share(cli, redis_outside, names, monkeypatch):
+    monkeypatch.setenv("EMBEDSTREAM_TEXT_FIELD", "body")
+    ran = cli("send", "-", "--broker", redis_outside.url, *names.flags, stdin='{"body": "words"}')
+    assert ran.status == 0
+    assert "A worker that shares these field settings" in ran.err
+
+
 def test_send_reports_bad_rows_and_sends_the_rest(cli, outside, names, broker):
     rows = ['{"text": "first"}', '{"text": ', json.dumps({"text": "x" * (8 << 20)}), '{"text": "last"}']
     ran = cli("send", "-", *broker, stdin="\n".join(rows))

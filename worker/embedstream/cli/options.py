@@ -129,6 +129,14 @@ def read_settings(
     return Settings(**values)
 
 
+def given_as_flags(arguments: argparse.Namespace, settings: Settings, group: type) -> bool:
+    """Whether none of this group's settings comes from a variable or a file, which a worker may share."""
+    return all(
+        getattr(settings, option.field) == option.default or getattr(arguments, _dest(option.names[0]))
+        for option in options_of(group)
+    )
+
+
 def unknown_variables(environment: Mapping[str, str]) -> list[str]:
     """Warnings, not errors: Kubernetes adds variables named after a Service."""
     known = [variable(name) for name in [*all_names(), "config"]]

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from embedstream.cli.display import counted, note, say
 from embedstream.cli.input_file import InputFile, add_file_arguments
+from embedstream.cli.options import given_as_flags
 from embedstream.errors import InputFileError
 from embedstream.settings import BrokerSettings, FieldSettings, SecuritySettings, Settings
 
@@ -24,6 +25,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(settings: Settings, arguments: argparse.Namespace) -> int:
     from embedstream.cli.connection import Connection
 
+    if not given_as_flags(arguments, settings, FieldSettings):
+        note(
+            "The messages get the fields text, id and metadata, whatever the file calls them. A worker that "
+            "shares these field settings would look for other names: run it without them."
+        )
     with InputFile(settings, arguments) as file, Connection(settings) as connection:
         sender = Sender(connection, file)
         file.while_waiting = sender.flush
