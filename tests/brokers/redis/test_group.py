@@ -132,6 +132,16 @@ async def test_only_the_entry_that_kills_three_workers_on_its_own_is_blamed(rig)
     assert (rig.results(), survivor.in_flight.count) == (["a:innocent", "c:innocent"], 0)
 
 
+async def test_after_one_death_few_entries_run_at_a_time_so_that_a_second_leaves_few_suspects(rig):
+    rig.add_numbered(200)
+    await die_with(rig, 200)
+    worker = await rig.start()
+    records = await worker.fetch(1)
+    assert (len(records), await worker.fetch_once()) == (64, [])
+    await worker.commit([embedded(record) for record in records[:10]])
+    assert len(await worker.fetch(1)) == 10
+
+
 async def test_a_suspect_waits_until_the_worker_has_nothing_else(rig):
     [suspect] = rig.add("a:suspect")
     await die_with(rig, 1)

@@ -1,8 +1,8 @@
 """Entries into this worker's hands: new ones, and those that a peer has left.
 
 Redis counts each entry's deliveries, and giving one back undoes its count. So the count is one more
-than the deaths that the entry has been present at. One death says little, and it is tried again among
-others. After two it is a suspect and runs alone. After three more it is blamed.
+than the deaths that the entry has been present at. One death says little, and it is tried again, a few
+at a time so that a second death leaves few suspects. A suspect runs alone, and is blamed after three more.
 """
 
 import asyncio
@@ -25,6 +25,7 @@ logger = logging.getLogger(__name__)
 
 SUSPECT_DELIVERIES = 3
 DEATHS_ALONE = 3
+RETRIES_IN_FLIGHT = 64
 
 _TAKE_ENTRIES = 512
 _TAKE_BYTES = 4 << 20
@@ -47,6 +48,7 @@ class Intake:
         self._group_seen = False
         self._last_delivered = START
         self._suspect: Ticket | None = None
+        self._retries: list[Ticket] = []
         self._former_owners: set[bytes] = set()
         self._orphan_waits = False
         self._has_strays = False
@@ -152,7 +154,9 @@ class Intake:
     async def _run_take(self, room: int, orphan_idle_ms: int) -> tuple[list[Row], bytes, list[bytes]]:
         member, documents = self._member, self._member.documents
         max_bytes = min(member.in_flight.max_bytes - member.in_flight.bytes, _TAKE_BYTES)
-        arguments = [room, max_bytes, orphan_idle_ms, int(bool(member.line.tickets)), SUSPECT_DELIVERIES]
+        self._retries = list(filter(member.line.holds, self._retries))
+        busy, retry_room = int(bool(member.line.tickets)), RETRIES_IN_FLIGHT - len(self._retries)
+        arguments = [room, max_bytes, orphan_idle_ms, busy, SUSPECT_DELIVERIES, retry_room]
         rows, self._last_delivered, stopped_at, former_owners, lost, created = await member.run_script(
             scripts.TAKE,
             [*arguments, documents.epoch_field] if documents else arguments,
@@ -179,6 +183,7 @@ class Intake:
             line.add(Ticket(record.receipt, record, now))
         member.in_flight.take(records)
         if not rows or rows[0][3] < SUSPECT_DELIVERIES:
+            self._retries += [line.tickets[row[0]] for row in rows if row[3] > 1]
             return records
 
         [suspect] = records

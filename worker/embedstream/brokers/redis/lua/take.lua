@@ -3,7 +3,8 @@ local max_count, max_bytes = tonumber(ARGV[3]), tonumber(ARGV[4])
 local orphan_idle_ms = ARGV[5] -- '0': do not look for orphans
 local busy = ARGV[6] == '1'
 local suspect_deliveries = tonumber(ARGV[7])
-local documents, epoch_field = KEYS[2], ARGV[8]
+local retry_room = tonumber(ARGV[8]) -- for entries that have seen a death and are not yet suspects
+local documents, epoch_field = KEYS[2], ARGV[9]
 
 local taken, bytes, former_owners = {}, 0, {}
 local created, lost = 0, 0
@@ -43,10 +44,12 @@ local function adopt_orphans()
       local id, owner, deliveries = row[1], row[2], row[4] + 1
       if owner ~= me then
         local suspect = deliveries >= suspect_deliveries
-        if full() or (suspect and (busy or #taken > 0)) then return id end
+        local retry = deliveries > 1 and not suspect
+        if full() or (suspect and (busy or #taken > 0)) or (retry and retry_room == 0) then return id end
         local entry = redis.call('XCLAIM', input, group, me, 0, id)[1]
         if entry then
           keep(entry, deliveries)
+          if retry then retry_room = retry_room - 1 end
           if not seen[owner] then seen[owner], former_owners[#former_owners + 1] = true, owner end
           if suspect then return id end
         else
