@@ -16,7 +16,7 @@ from embedstream.pipeline import Pipeline
 
 GAUGE = struct.Struct("qq")  # messages in flight, and committed so far
 STAMP = b"tracestate"  # a field that is copied to the output by default
-PASS_SECONDS = 0.05
+TEXT_SECONDS = 0.0005
 BEHIND = 20
 
 
@@ -70,7 +70,7 @@ def slow_the_model(deadly_tokens):
             if serving.is_set():
                 if any(len(tokens.ids) >= deadly_tokens for tokens in batch):
                     os.kill(os.getpid(), signal.SIGKILL)
-                time.sleep(PASS_SECONDS)
+                time.sleep(TEXT_SECONDS * len(batch))
             return forward(batch)
 
         backend.forward = slow_forward

@@ -22,6 +22,8 @@ NETWORK_FAULTS = ("cut", "stall")
 BROKER_FAULTS = ("restart", "hang", "lose_leader")
 RECOVERY_SECONDS = 180
 FEED_SECONDS = 0.05
+# The feed keeps a backlog, so that workers are always busy, and never stops, even when they do.
+BACKLOG, TRICKLE = 1000, 3
 
 
 def every_fault(stage):
@@ -70,13 +72,13 @@ class Storm:
         self.seconds = 0
         self._calm = threading.Event()
 
-    def run(self, messages, deck, *, faults, at_least, per_second=400):
-        """Until `faults` have struck and `at_least` of `messages` are committed; then until all sent are."""
+    def run(self, messages, deck, *, faults, at_least):
+        """`faults` strike while `at_least` of `messages` are committed. Then the rest are."""
         started = time.monotonic()
         self.stage.outside.create(self.names.input, PARTITIONS)
         with self.fleet, ThreadPoolExecutor(8) as pool:
             self._wait(lambda: sum(bool(each.events("started")) for each in self.fleet.workers) == 2)
-            self._feeding = pool.submit(self._feed, messages, per_second)
+            self._feeding = pool.submit(self._feed, messages)
             try:
                 self._rage(pool, deck, faults, at_least)
                 self.committed_in_storm = self.fleet.committed
@@ -104,8 +106,8 @@ class Storm:
         for volley in volleys(deck, random):
             if set(volley) & set(BROKER_FAULTS):
                 on_broker.result()
-            self._wait_for_commits()
-            if dealt >= faults and self.fleet.committed >= at_least:
+            self._wait_for_commits(max(self.fleet.committed + 100, at_least * min(dealt, faults) // faults))
+            if dealt >= faults:
                 break
             strikes = [(fault, pool.submit(self._strike, fault, random.random())) for fault in volley]
             for fault, strike in strikes:
@@ -114,6 +116,8 @@ class Storm:
                 else:
                     strike.result()
             dealt += len(volley)
+            if dealt % 25 < len(volley) and dealt >= 25:
+                print(f"{dealt} faults and {self.fleet.committed} commits so far", flush=True)
         on_broker.result()
 
     def _wait(self, condition):
@@ -123,20 +127,20 @@ class Storm:
 
         return wait_until(met, RECOVERY_SECONDS, lambda: f"{self}\n{self.fleet.logs()}")
 
-    def _wait_for_commits(self):
-        wanted = self.fleet.committed + 100
+    def _wait_for_commits(self, wanted):
         self._wait(
             lambda: self.fleet.committed >= wanted or (self._feeding.done() and self._feeding.result())
         )
 
-    def _feed(self, messages, per_second):
-        last = time.monotonic()
+    def _feed(self, messages):
         while not self._calm.wait(FEED_SECONDS):
-            now = time.monotonic()
-            batch = list(itertools.islice(messages, int(per_second * min(now - last, 10))))
+            # A worker that dies can take the count of its last commits with it, so the backlog is a guess.
+            wanted = self.fleet.committed + BACKLOG - self.sent if self.fleet.in_flight else 50
+            if self.sent - self.fleet.committed > 5 * BACKLOG:
+                wanted = 0
+            batch = list(itertools.islice(messages, max(wanted, TRICKLE)))
             self.stage.send(self.names.input, batch)
             self.sent += len(batch)
-            last = now
 
     def _strike(self, fault, seed):
         random = Random(seed)

@@ -78,7 +78,7 @@ def apply_by_key(messages):
 def run_and_compare(stage, names, model, embed, seed, deck, faults):
     source = Source(seed)
     storm = Storm(stage, names, model, *CHUNKING, "--skip-unchanged", seed=seed)
-    storm.run(source.changes(), deck, faults=faults, at_least=0, per_second=200)
+    storm.run(source.changes(), deck, faults=faults, at_least=0)
 
     index, backwards = apply_by_key(stage.outside.read(names.output))
     fresh = fresh_chunks(source.documents, model)

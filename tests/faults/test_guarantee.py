@@ -37,6 +37,6 @@ def test_the_guarantee_holds_through_each_fault(stage, delivery, names, tiny_mod
 )
 def test_the_guarantee_holds_through_200_faults(stage, delivery, names, tiny_model, embed, seed):
     storm = Storm(stage, names, tiny_model, "--delivery", delivery, seed=seed)
-    storm.run(numbered_messages(), long_deck(stage), faults=200, at_least=100_000, per_second=600)
+    storm.run(numbered_messages(), long_deck(stage), faults=200, at_least=110_000)
     assert storm.sent >= 100_000
     assert_guarantee(storm, delivery, embed)
