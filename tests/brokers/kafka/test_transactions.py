@@ -18,7 +18,7 @@ from embedstream.brokers.kafka.group import Group
 from embedstream.brokers.kafka.patches import Coordinator
 from embedstream.errors import BadMessage, BrokerError, Reason
 from embedstream.messages.records import Outcome
-from tests.support.kafka_rig import copied, texts
+from tests.support.kafka_rig import copied, counted, texts
 from tests.support.outside import Message
 
 STEPS = [
@@ -185,3 +185,14 @@ async def test_an_abandoned_coordinator_leaves_no_task_and_sends_nothing(rig):
     await asyncio.wait_for(asyncio.gather(*asyncio.all_tasks() - before, return_exceptions=True), 60)
     with pytest.raises(asyncio.CancelledError):
         await coordinator._send_req(None)
+
+
+async def test_a_healthy_broker_makes_no_transaction_retry_a_step(rig):
+    rig.send(texts(1))
+    driver = await rig.start()
+    await driver.commits(1)
+    errors = counted("broker_errors")
+    for number in range(1, 100):
+        rig.send(texts(1, start=number))
+        await driver.commits(number + 1)
+    assert counted("broker_errors") == errors

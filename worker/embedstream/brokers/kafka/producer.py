@@ -92,7 +92,10 @@ class Producer:
         self.usable = False
         if parcel:
             await self._add_partitions(parcel)
-        await together([self._write(parcel), *([self._add_offset(*offset)] if offset else [])])
+            await self._write(parcel)
+        # Only now: a node verifies one request of a transaction at a time, and refuses the other.
+        if offset:
+            await self._add_offset(*offset)
         await self._coordinate(
             EndTxnRequest(self._transactional_id, *self._identity, True), "commit a transaction"
         )
@@ -116,9 +119,8 @@ class Producer:
 
     async def _add_offset(self, group: Group, partition: int, commit: Commit) -> None:
         action = f"commit {group.topic}/{partition} for the group {group.name}"
-        await self._coordinate(
-            AddOffsetsToTxnRequest(self._transactional_id, *self._identity, group.name), action
-        )
+        joining = AddOffsetsToTxnRequest(self._transactional_id, *self._identity, group.name)
+        await self._coordinate(joining, action)
         offsets = [(group.topic, [(partition, *commit)])]
         request = TxnOffsetCommitRequest(self._transactional_id, group.name, *self._identity, offsets)
         answer = await self._cluster.ask_coordinator(GROUP, group.name, request)
