@@ -112,6 +112,7 @@ class KafkaOutside:
         return sum(max(0, ends[each] - max(starts[each], committed[each])) for each in committed)
 
     def _bounds(self, name, partitions, which):
+        self.admin.list_topics(name, timeout=10)  # or librdkafka goes on believing that a new topic is absent
         request = {TopicPartition(name, partition): which for partition in partitions}
         found = self.admin.list_offsets(request, isolation_level=IsolationLevel.READ_COMMITTED)
         return {each.partition: future.result().offset for each, future in found.items()}
