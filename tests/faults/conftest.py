@@ -28,10 +28,14 @@ def stage(request, tmp_path_factory):
 @pytest.fixture(scope="package")
 def embed(tiny_model):
     """The reference, which shares no code with the worker."""
+    import torch
     from sentence_transformers import SentenceTransformer
 
     model = SentenceTransformer(str(tiny_model), device="cpu")
-    return functools.partial(model.encode, batch_size=256, show_progress_bar=False)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # beside busy servers, its threads would spend their time waiting for each other
+    yield functools.partial(model.encode, batch_size=256, show_progress_bar=False)
+    torch.set_num_threads(threads)
 
 
 @pytest.fixture
