@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+from benchmarks.links import link_to
 from benchmarks.workers import WholeWorker
 from embedstream.engine.backends import load_backend
 from embedstream.settings import ModelSettings
@@ -15,12 +16,14 @@ _IDLE_SECONDS = 0.02
 _LOADS = (0.25, 0.5, 0.75, 0.9)  # of the rate at which the same worker drains a backlog
 _LOAD_SECONDS = 4
 _BACKLOG = 300
+_TIMED_HOPS = 40
 
 
 def measure(bench):
     model, backend, _ = load_backend(ModelSettings(model=bench.models[0], device="cpu"))
     results = {}
     for outside in bench.brokers:
+        hop_ms = _one_hop(outside)
         with contextlib.closing(WholeWorker(outside, model.name)) as worker:
             lone = _lone_queries(
                 worker, model, backend, bench.corpus["queries"][: bench.scaled(_LONE_QUERIES)]
@@ -32,9 +35,21 @@ def measure(bench):
                 _under_load(worker, texts[: bench.scaled(share * capacity * _LOAD_SECONDS)], share * capacity)
                 for share in _LOADS
             ]
-        results[outside.kind] = {**lone, "capacity": capacity, "loads": loads}
+        results[outside.kind] = {**lone, "hop_ms": hop_ms, "capacity": capacity, "loads": loads}
         bench.say(f"Latency, {outside.kind}: {results[outside.kind]}")
     return results
+
+
+def _one_hop(outside):
+    """A message through the broker alone."""
+    seconds = []
+    with contextlib.closing(link_to(outside)) as link:
+        for _ in range(_TIMED_HOPS):
+            time.sleep(_IDLE_SECONDS)
+            started = time.perf_counter()
+            link.echo()
+            seconds.append(time.perf_counter() - started)
+    return 1000 * float(np.median(seconds))
 
 
 def _lone_queries(worker, model, backend, queries):

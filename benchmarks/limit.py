@@ -9,7 +9,8 @@ import onnxruntime
 import torch
 
 _SIDE = 2048
-_REPEATS = 2
+_REPEATS = 3
+_BLOCK_ROWS, _BLOCK_SIDE = 256, 512  # a product that stays in a core's cache
 
 
 def operations(model, texts):
@@ -22,14 +23,22 @@ def operations(model, texts):
 
 
 class ProductRate:
-    """Operations a second on all cores, in whichever of three libraries is fastest on this machine."""
+    """Operations a second on all cores, in whichever library and shape is fastest on this machine."""
 
     def __init__(self, cores):
         torch.set_num_threads(cores)
         left, right = np.random.default_rng(0).random((2, _SIDE, _SIDE), np.float32)
         session, pool = _product_session(right), ThreadPoolExecutor(cores)
         rows = np.array_split(left, cores)
+        block = left[:_BLOCK_ROWS, :_BLOCK_SIDE].copy()
+        block_session = _product_session(right[:_BLOCK_SIDE, :_BLOCK_SIDE].copy())
+        blocks = range(_SIDE**3 // (_BLOCK_ROWS * _BLOCK_SIDE**2))  # as many operations as the large one
+
+        def multiply_block(_):
+            block_session.run(None, {"left": block})
+
         self._products = {
+            "ONNX Runtime, in cache": lambda: list(pool.map(multiply_block, blocks)),
             "NumPy": lambda: left @ right,
             "torch": lambda: torch.from_numpy(left) @ torch.from_numpy(right),
             "ONNX Runtime": lambda: list(pool.map(lambda part: session.run(None, {"left": part}), rows)),
@@ -51,7 +60,7 @@ class ProductRate:
 
 
 def _product_session(matrix):
-    left = ir.val("left", ir.DataType.FLOAT, ["rows", _SIDE])
+    left = ir.val("left", ir.DataType.FLOAT, ["rows", len(matrix)])
     right = ir.val("right", const_value=ir.tensor(matrix))
     node = ir.node("MatMul", [left, right], outputs=[ir.val("product", ir.DataType.FLOAT)])
     graph = ir.Graph(

@@ -10,6 +10,7 @@ from confluent_kafka.admin import OffsetSpec
 from embedstream import decode_result
 
 PARTITIONS = 4
+_WARM_UP_MESSAGES = 4000
 
 
 class Link:
@@ -45,6 +46,10 @@ class RedisLink(Link):
         for name, text in documents:
             pipeline.xadd(self.input, {"id": name, "text": text})
         pipeline.execute()
+
+    def echo(self):
+        self._client.xadd(self.output, {"data": "echo"})
+        self._poll(1)
 
     def published(self):
         return self._client.xlen(self.output)
@@ -83,6 +88,10 @@ class KafkaLink(Link):
         if len(documents) > 1:
             self._producer.flush()
 
+    def echo(self):
+        self._producer.produce(self.output, "echo")
+        self._poll(1)
+
     def published(self):
         """Transactions' markers count too."""
         self._consumer.pause(self._starts)  # its reading ahead would take the worker's cores
@@ -99,6 +108,12 @@ class KafkaLink(Link):
             self._consumer.resume(self._starts)
             self._paused = False
         return super().receive(count, most)
+
+    def warm_up_broker(self):
+        """A new JVM interprets its code at first, and then compiles it on the cores that the worker needs."""
+        for offset in range(_WARM_UP_MESSAGES):
+            self.echo()
+            self._consumer.commit(offsets=[TopicPartition(self.output, 0, offset)], asynchronous=False)
 
     def close(self):
         self._consumer.close()

@@ -96,7 +96,7 @@ def _throughput(found):
     )
     blocks.append(
         f"Peers: {', '.join(versions)}. No float32 vector was further from the reference than a relative "
-        f"{max(errors):.0e}. The fastest matrix product was {found['library']}'s, at "
+        f"{max(errors):.0e}. The fastest matrix product ({found['library']}) ran at "
         f"{_spread([rate / 1e9 for rate in products])} GFLOP/s."
     )
     return blocks
@@ -113,7 +113,7 @@ def _cell(run, name):
 def _latency(found):
     rows = []
     for kind, run in found.items():
-        lone = f"a lone query (bare pass: {run['bare_ms']:.1f} ms)"
+        lone = f"a lone query (bare pass {run['bare_ms']:.1f} ms; one broker hop {run['hop_ms']:.1f} ms)"
         rows.append([_BROKERS[kind], lone, f"{run['lone_ms']:.1f}", ""])
         for load in run["loads"]:
             offered = (

@@ -94,6 +94,7 @@ def _measure(arguments, saved):
 
 
 def _start_servers(stack, with_kafka):
+    from benchmarks.links import KafkaLink
     from embedstream.brokers.redis.server import PrivateRedis
     from tests.support.kafka_cluster import KafkaCluster
     from tests.support.kafka_outside import KafkaOutside
@@ -105,7 +106,10 @@ def _start_servers(stack, with_kafka):
     if not (shutil.which("java") and shutil.which("mvn")):
         raise SystemExit("Kafka needs java and mvn on PATH. Install them, or give --no-kafka.")
     folder = stack.enter_context(tempfile.TemporaryDirectory())
-    return redis, KafkaOutside(stack.enter_context(KafkaCluster(folder)).servers)
+    kafka = KafkaOutside(stack.enter_context(KafkaCluster(folder)).servers)
+    with contextlib.closing(KafkaLink(kafka)) as link:
+        link.warm_up_broker()
+    return redis, kafka
 
 
 def _describe_machine(cores):

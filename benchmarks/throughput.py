@@ -16,10 +16,12 @@ from embedstream.model import load_model
 from embedstream.settings import ModelSettings
 
 # The most texts in a round. A further model is taken to be several times as large as the first.
-_FIRST_MODEL_TEXTS = {"mixed": 400, "queries": 240, "passages": 48}
-_FURTHER_MODEL_TEXTS = {"mixed": 64, "queries": 96, "passages": 16}
+_FIRST_MODEL_TEXTS = {"mixed": 320, "queries": 240, "passages": 48}
+_FURTHER_MODEL_TEXTS = {"mixed": 48, "queries": 64, "passages": 10}
 _FURTHER_MODEL_ROUNDS = 3
 _ONLY_ON_THE_MIX = (USUAL_LOOP, TORCH)
+# A shared machine's speed drifts within seconds, so those whose ratios matter most take adjacent turns.
+_FIRST_TURNS = (KAFKA, REDIS, "fastembed", INT8, "Infinity, ONNX")
 _MOST_RELATIVE_ERROR = 1e-3
 
 
@@ -64,14 +66,16 @@ class Contest:
         parts = deal(bench.corpus[workload], self._rounds, bench.scaled(self._most_texts[workload]))
         everyone = self._workers | {peer.name: peer for peer in self.peers}
         names = [name for name in everyone if workload == "mixed" or name not in _ONLY_ON_THE_MIX]
+        turns = [name for name in dict.fromkeys([*_FIRST_TURNS, *names]) if name in names]
         for peer in self.peers:
             if peer.name in names:
                 peer.tune(parts[0])
+                bench.say(f"{workload}: {peer.name} is fastest at size {peer.size}")
 
-        rates, vectors, product_rates = defaultdict(list), defaultdict(list), []
+        rates, vectors, product_rates = {name: [] for name in [*names, LIMIT]}, defaultdict(list), []
         tokens_before = self._workers[REDIS].tokens()
         for number, texts in enumerate(parts):
-            for name in reversed(names) if number % 2 else names:
+            for name in reversed(turns) if number % 2 else turns:
                 seconds, found = everyone[name].embed(texts)
                 rates[name].append(len(texts) / seconds)
                 vectors[name].append(found)

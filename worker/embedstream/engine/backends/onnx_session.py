@@ -31,8 +31,8 @@ _TYPES: dict[str, type] = {
 _NO_MEMORY = re.compile(
     r"failed to allocate|bad.alloc|out of memory|allocate memory|ALLOC_FAILED|available memory of", re.I
 )
-# On CPU these fused kernels are slower than the operators that they replace; the first, tenfold.
-_SLOW_ON_CPU = ["SkipLayerNormFusion", "BiasGeluFusion", "EmbedLayerNormFusion"]
+# On CPU these fused kernels are no faster than the operators that they replace; the first is far slower.
+_SLOW_ON_CPU = ["SkipLayerNormFusion", "BiasGeluFusion"]
 
 
 @dataclass(frozen=True)
