@@ -6,7 +6,7 @@ Every fetched record is settled with exactly one outcome, unless the broker drop
 """
 
 import asyncio
-import time
+import contextlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -28,6 +28,10 @@ from embedstream.telemetry.tally import Tally
 if TYPE_CHECKING:
     from embedstream.engine.core import Engine
 
+# Under a backlog, results wait for company, since each publish costs the worker and the broker alike.
+# A share of the backlog adds that share to the latency at most, and nothing when there is none.
+GATHER_SHARE = 1 / 6
+GATHER_SECONDS = 0.25
 _OUR_HEADERS = {b"id", b"data", b"content-type"}
 
 
@@ -125,17 +129,26 @@ class Pipeline:
 
     async def _collect(self, from_engine: asyncio.Queue[list[Finished] | BaseException]) -> None:
         while True:
-            items = [await from_engine.get()]
-            items += [from_engine.get_nowait() for _ in range(from_engine.qsize())]
-            started = time.perf_counter()
-            outcomes: list[Outcome] = []
-            for item in items:
-                if isinstance(item, BaseException):
-                    raise item
-                outcomes += [self._encode(finished) for finished in item if not finished[0].tag[0].dropped]
-            metrics.STAGE_SECONDS.labels("encode").observe(time.perf_counter() - started)
+            results = await self._gather(from_engine)
+            with metrics.STAGE_SECONDS.labels("encode").time():
+                outcomes = [self._encode(finished) for finished in results if not finished[0].tag[0].dropped]
             self.with_engine.difference_update([outcome.record for outcome in outcomes])
             self.broker.settle(outcomes)
+
+    async def _gather(self, from_engine: asyncio.Queue[list[Finished] | BaseException]) -> list[Finished]:
+        results: list[Finished] = []
+        item = await from_engine.get()
+        wanted = len(self.with_engine) * GATHER_SHARE
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(GATHER_SECONDS):
+                while not isinstance(item, BaseException):
+                    results += item
+                    if len(results) >= wanted and from_engine.empty():
+                        break
+                    item = await from_engine.get()
+        if isinstance(item, BaseException):
+            raise item
+        return results
 
     def _encode(self, finished: Finished) -> Outcome:
         job, embeddings = finished
