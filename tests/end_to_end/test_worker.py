@@ -232,6 +232,23 @@ def test_a_model_that_is_not_there_gets_a_few_lines(redis_outside, names, start_
     assert len(worker.log.splitlines()) <= 10
 
 
+def test_an_output_too_small_for_any_vector_blames_no_message(kafka_outside, names, start_worker, tiny_model):
+    kafka_outside.create(names.input)
+    kafka_outside.create(names.output, config={"max.message.bytes": "400"})
+    kafka_outside.send(names.input, numbered(0, 3))
+    worker = start_worker("--broker", kafka_outside.url, *names.flags, "--model", tiny_model, "--drain")
+    assert worker.wait() == 2
+    assert "max.message.bytes" in worker.log
+    assert kafka_outside.uncommitted(names.input, names.group) == 3
+
+
+def test_a_worker_cleans_up_as_it_exits(redis_outside, names, start_worker, tiny_model, tmp_path):
+    script = f"import atexit, os; atexit.register(os.rmdir, '{tmp_path}'); import embedstream.__main__"
+    flags = ["--broker", redis_outside.url, *names.flags, "--model", tiny_model, "--drain"]
+    assert start_worker(*flags, launcher=(sys.executable, "-c", script)).wait() == 0
+    assert not tmp_path.exists()
+
+
 def test_sigterm_does_not_wait_for_the_model_to_load(redis_outside, names, start_worker, tmp_path):
     (tmp_path / "hold-load").touch()
     worker = start_worker(

@@ -12,10 +12,15 @@ from collections.abc import Coroutine
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from embedstream.brokers.in_flight import Window
+from embedstream.engine.jobs import Embedding, EngineInfo
 from embedstream.errors import EmbedstreamError, EngineError, SettingsError
+from embedstream.messages.encode import Encoder
 from embedstream.messages.records import Kind
 from embedstream.messages.results import mixing_problem
+from embedstream.messages.types import Document
 from embedstream.pipeline import Pipeline
 from embedstream.settings import Settings
 from embedstream.telemetry import metrics
@@ -87,6 +92,7 @@ class Service:
         self._health.set_ready("loading the model")
         engine = await _load_engine(settings)
         info = engine.info
+        self._refuse_small_output(info)
         if not settings.allow_mixed_output:
             await self._refuse_mixed_output(info.fingerprint)
         # What is loaded by now lives for good: the collector need not walk it, nor run so often.
@@ -111,6 +117,19 @@ class Service:
         )
         self._pipeline.tally.start()
         return engine
+
+    def _refuse_small_output(self, info: EngineInfo) -> None:
+        """Every message would become a dead letter, and none would be at fault."""
+        settings, limit = self._settings, self._broker.largest_result
+        vector = np.random.default_rng(0).normal(0, info.dimensions**-0.5, info.dimensions).astype(np.float32)
+        encoder = Encoder(settings.output_format, info.model, info.fingerprint, settings.overlong == "chunk")
+        ((_, result),) = encoder.encode(Document("id", ""), [Embedding(vector, 1)], f"{settings.input}/0/0")
+        if len(result or b"") > limit:
+            raise SettingsError(
+                f"{settings.output} takes results of {limit:,} bytes, and a vector of {info.dimensions} "
+                f"dimensions needs about {len(result or b''):,}.\nRaise the topic's max.message.bytes, or "
+                "use --output-format msgpack or --dimensions."
+            )
 
     async def _refuse_mixed_output(self, fingerprint: str) -> None:
         try:

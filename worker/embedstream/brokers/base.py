@@ -30,6 +30,10 @@ class Broker(Protocol):
     def lag(self) -> int | None:
         """Input that the whole group has not committed, as last measured."""
 
+    @property
+    def largest_result(self) -> int:
+        """The most bytes that the output takes for one result, once connected."""
+
     async def connect(self) -> None:
         """Log in, check or create the topics and note the input's end. Does not join the group."""
 

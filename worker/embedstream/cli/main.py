@@ -1,10 +1,12 @@
 """Embed texts from Kafka or Redis Streams, check every vector, publish it, and only then commit."""
 
 import argparse
+import atexit
 import importlib
 import logging
 import os
 import sys
+import threading
 from collections.abc import Sequence
 from types import ModuleType
 from typing import NoReturn
@@ -16,6 +18,7 @@ from embedstream.telemetry.logs import hide_secrets, set_up_logs
 from embedstream.telemetry.terminal import printable_lines
 
 COMMANDS = ("run", "demo", "embed", "send", "tail", "check", "status", "dlq")
+CLEAN_UP_SECONDS = 1.0
 INTERRUPTED = 130  # what a shell expects after Ctrl-C
 
 log = logging.getLogger(__name__)
@@ -30,10 +33,16 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     words = list(sys.argv[1:] if argv is None else argv)
     status = _run(words)
     if "embedstream.service" in sys.modules and words[:1] == ["run"]:
-        # A hung lane, a download or a client that retries for ever must not hold a worker open.
-        sys.stderr.flush()
-        os._exit(status)
+        _leave_threads_behind(status)
     sys.exit(status)
+
+
+def _leave_threads_behind(status: int) -> NoReturn:
+    """A hung lane, a download or a client that retries for ever must not hold a worker open."""
+    threading.Timer(CLEAN_UP_SECONDS, os._exit, [status]).start()
+    atexit._run_exitfuncs()  # temporary exports are removed there
+    sys.stderr.flush()
+    os._exit(status)
 
 
 def _run(argv: list[str]) -> int:

@@ -70,6 +70,10 @@ class KafkaBroker:
     def lag(self) -> int | None:
         return self._lag
 
+    @property
+    def largest_result(self) -> int:
+        return self._shared.planner.largest_result
+
     async def connect(self) -> None:
         settings, cluster, brief = self._settings, self._cluster, Patience(START_SECONDS)
         await cluster.connect()

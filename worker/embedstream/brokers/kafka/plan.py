@@ -36,6 +36,10 @@ class Planner:
         self._plain_headers = (encode_headers([self._content_type]), encode_headers(()))
         self._state_headers = encode_headers([(INPUT_HEADER, settings.input.encode())])
 
+    @property
+    def largest_result(self) -> int:
+        return self._layout.output.max_bytes - size_alone(encode_body(b"", b"", self._plain_headers[0]))
+
     def plan(self, partition: int, finished: Sequence[Outcome], documents: Documents | None) -> Plan:
         """For as many of these as fit, up to the first whose claim to be unchanged fails."""
         plan = Plan()

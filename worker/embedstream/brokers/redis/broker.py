@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from embedstream.brokers.base import Listener
 from embedstream.brokers.in_flight import InFlight
 from embedstream.brokers.redis import preflight, streams
-from embedstream.brokers.redis.entries import position
+from embedstream.brokers.redis.entries import MAX_COMMAND_BYTES, position
 from embedstream.brokers.redis.intake import Intake
 from embedstream.brokers.redis.link import Unavailable
 from embedstream.brokers.redis.member import Member
@@ -45,6 +45,10 @@ class RedisBroker:
     @property
     def lag(self) -> int | None:
         return self._lag
+
+    @property
+    def largest_result(self) -> int:
+        return MAX_COMMAND_BYTES
 
     async def connect(self) -> None:
         deadline = time.monotonic() + _LOADING_SECONDS

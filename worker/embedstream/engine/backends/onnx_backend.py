@@ -62,13 +62,12 @@ class Reader:
 
     def together(self, session: Session, batch: Sequence[Tokens]) -> Vectors:
         (output,) = session.run([tokens.ids for tokens in batch], [self.output])
-        vectors: Vectors
         if self.output == SENTENCE_OUTPUT:
             vectors = self.head.from_pooled(output)
         else:
             lengths = [len(tokens.ids) for tokens in batch]
             vectors = self.head.from_padded(output, lengths, [tokens.prompt_tokens for tokens in batch])
-        return vectors
+        return np.asarray(vectors, np.float32)
 
     def one_by_one(self, session: Session, batch: Sequence[Tokens]) -> Vectors:
         vectors: Vectors = np.concatenate([self.together(session, [tokens]) for tokens in batch])
