@@ -1,4 +1,5 @@
 import os
+import signal
 import uuid
 from dataclasses import dataclass
 from pathlib import Path
@@ -6,16 +7,15 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-pytest_plugins = [
-    f"tests.support.{name}"
-    for name in ("kafka_cluster", "models", "redis_server", "worker")
-    if (Path(__file__).parent / "support" / f"{name}.py").exists()
-]
+pytest_plugins = [f"tests.support.{name}" for name in ("kafka_cluster", "models", "redis_server", "worker")]
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]
 )
 settings.load_profile("seeded")
+
+# A shell's background job ignores Ctrl-C, and so would every command that the tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # A developer's own settings must not reach the workers that tests start.
 for variable in [name for name in os.environ if name.startswith("EMBEDSTREAM_")]:
