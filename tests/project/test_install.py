@@ -54,10 +54,10 @@ def test_the_demo_runs_from_an_install(request, tmp_path, installed):
         "demo",
         *arguments,
         "--query",
-        "baking",
+        "flat bread",
         cwd=tmp_path,
     )
-    assert "bread" in shown.lower()
+    assert "yeast" in shown  # of the nearest text, and not of the query
 
 
 def readme_blocks(language):
