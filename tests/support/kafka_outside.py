@@ -97,7 +97,7 @@ class KafkaOutside:
         ]
 
     def committed(self, name, group):
-        """The group's TopicPartition (`offset`, `metadata`) for each partition; negative if it has none."""
+        """The group's TopicPartition (`offset`) for each partition; negative if it has none."""
         wanted = [TopicPartition(name, partition) for partition in self.partitions(name)]
         request = [ConsumerGroupTopicPartitions(group, wanted)]
         found = eventually(lambda: self.admin.list_consumer_group_offsets(request)[group].result())

@@ -2,8 +2,10 @@
 
 import asyncio
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from aiokafka.admin import AIOKafkaAdminClient
 from confluent_kafka.admin import NewPartitions
 
 from embedstream.brokers.kafka.attempts import WINDOW, Attempts
@@ -15,7 +17,19 @@ RESTARTING = {"group_instance_id": "the-one"}
 
 
 def note(rig, partition=0):
-    return Attempts.decode(rig.outside.committed(rig.names.input, rig.names.group)[partition].metadata)
+    """Not through confluent-kafka, whose copy of the metadata can end in stray bytes."""
+
+    async def read():
+        admin = AIOKafkaAdminClient(bootstrap_servers=rig.outside.config["bootstrap.servers"])
+        await admin.start()
+        try:
+            return await admin.list_consumer_group_offsets(rig.names.group)
+        finally:
+            await admin.close()
+
+    with ThreadPoolExecutor(1) as beside_the_loop:
+        found = beside_the_loop.submit(asyncio.run, read()).result().get((rig.names.input, partition))
+    return Attempts.decode(found.metadata if found else "")
 
 
 async def test_members_share_the_partitions_and_keep_what_they_can(rig, delivery):
