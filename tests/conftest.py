@@ -21,6 +21,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 for variable in [name for name in os.environ if name.startswith("EMBEDSTREAM_")]:
     del os.environ[variable]
 os.environ["EMBEDSTREAM_CACHE_DIR"] = str(Path(__file__).parent.parent / ".cache" / "models")
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # some tests import ONNX Runtime before the worker's code does
 
 
 @dataclass(frozen=True)

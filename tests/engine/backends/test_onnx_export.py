@@ -84,6 +84,17 @@ def test_a_warm_start_imports_neither_torch_nor_transformers_and_writes_nothing(
     assert listing() == before
 
 
+def test_onnx_runtime_is_told_to_report_nothing_before_it_is_imported():
+    script = (
+        "import os, sys;"
+        "sys.addaudithook(lambda event, facts: event == 'import' and facts[0] == 'onnxruntime'"
+        " and print(os.environ.get('ORT_DISABLE_TELEMETRY'), flush=True) is None and os._exit(0));"
+        "import embedstream.engine.backends.onnx_child"
+    )
+    unset = {name: value for name, value in os.environ.items() if name != "ORT_DISABLE_TELEMETRY"}
+    assert subprocess.check_output([sys.executable, "-c", script], env=unset, text=True) == "1\n"
+
+
 def test_a_cache_that_cannot_be_written_to_only_costs_time(tiny_model, tmp_path, copy_instead, caplog):
     (tmp_path / "file").touch()
     assert load(tiny_model, cache_dir=str(tmp_path / "file/cache")).backend.name == "onnx"

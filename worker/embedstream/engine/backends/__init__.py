@@ -2,6 +2,7 @@
 
 import ctypes
 import logging
+import os
 import sys
 from importlib.util import find_spec
 
@@ -11,6 +12,9 @@ from embedstream.model import Model, load_model
 from embedstream.settings import ModelSettings
 
 log = logging.getLogger(__name__)
+
+# Unless it finds this as it is imported, ONNX Runtime reports each model and its use to Microsoft.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 # An export holds every attention score at once, and a second copy of the weights on disk.
 # Past these sizes torch is the better runtime.
