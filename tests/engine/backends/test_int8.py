@@ -69,6 +69,18 @@ def test_a_channel_that_is_always_large_does_not_drown_the_others(graph, tmp_pat
     assert cosines(loaded.embed(TEXTS), graph.mean_rows(loaded) @ mixing(0)).min() > 0.997
 
 
+def test_a_product_on_a_matrix_of_all_tokens_is_quantized_as_one_on_a_batch_is(graph, tiny_model, tmp_path):
+    sizes = np.array([100] + [1] * (WIDTH - 1), np.float32)
+    vectors = []
+    for sketch in (graph, Sketch(tiny_model, tmp_path / "flat")):
+        rows = sketch.op("Mul", sketch.rows, sizes)
+        rows = rows if sketch is graph else sketch.op("Reshape", rows, [-1, WIDTH])
+        mixed = sketch.op("MatMul", rows, np.diag(1 / sizes) @ mixing(0))
+        folder = sketch.save(last_hidden_state=sketch.op("Reshape", mixed, sketch.op("Shape", sketch.rows)))
+        vectors.append(load(folder, dtype="int8", cache_dir=str(tmp_path)).embed(TEXTS))
+    np.testing.assert_allclose(*vectors, atol=1e-5)
+
+
 def test_weights_keep_to_seven_bits_where_sums_would_saturate(graph, tmp_path, monkeypatch):
     folder = graph.save(last_hidden_state=graph.op("MatMul", graph.rows, mixing(0)))
     for largest in (onnx_int8.largest_weight(), 63):  # as two kinds of machine that share a cache

@@ -58,7 +58,7 @@ def _make_plans(order: Quantize, probes: list[Tokens], folder: Path, cores: int)
             activation.dtype = ir.DataType.FLOAT
             watched.graph.outputs.append(activation)
     session = Session(_save(watched, order.source, folder), plain=True, threads=cores)
-    runs = [session.run([tokens.ids], list(products)) for tokens in probes]
+    runs = [session.run_whole([tokens.ids], list(products)) for tokens in probes]
     session.close()
     plans = {}
     for (name, nodes), *values in zip(products.items(), *runs, strict=True):

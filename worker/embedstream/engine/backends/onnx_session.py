@@ -70,14 +70,19 @@ class Session:
 
     def run(self, ids: Sequence[Sequence[int]], outputs: Sequence[str]) -> list[NDArray[Any]]:
         """The named outputs, with a row for each text. Texts are padded on the right."""
+        return [result[: len(ids)] for result in self.run_whole(ids, outputs)]
+
+    def run_whole(self, ids: Sequence[Sequence[int]], outputs: Sequence[str]) -> list[NDArray[Any]]:
+        """Outputs of any shape. A graph that takes a fixed number of texts is given the first again."""
         try:
             feed = self._feed(ids)
-            results = self._session.run(outputs, feed) if self._cuda is None else self._bound(feed, outputs)
+            if self._cuda is not None:
+                return self._bound(feed, outputs)
+            return list(self._session.run(outputs, feed))
         except Exception as error:
             if is_out_of_memory(error):
                 raise OutOfMemory(summary(error)) from None
             raise
-        return [result[: len(ids)] for result in results]
 
     def close(self) -> None:
         self._session = None
