@@ -30,7 +30,7 @@ from embedstream.settings import ModelSettings
 log = logging.getLogger(__name__)
 
 PLAIN, FAST, WEIGHTS = "plain.onnx", "fast.onnx", "weights.bin"
-_FORMAT = 1  # raise it whenever the same order would give another graph
+_FORMAT = 2  # raise it whenever the same order would give another graph
 
 
 @dataclass(frozen=True)

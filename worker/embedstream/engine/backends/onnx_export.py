@@ -12,6 +12,7 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 from embedstream.engine.backends.base import OutOfMemory
 from embedstream.engine.backends.onnx_backend import probe_batch
 from embedstream.engine.backends.onnx_cache import FAST, PLAIN, WEIGHTS, Export, Failure
+from embedstream.engine.backends.onnx_flatten import flatten_tokens
 from embedstream.engine.backends.onnx_fuse import fuse_attention
 from embedstream.engine.backends.onnx_session import Graph, Session, summary
 from embedstream.engine.backends.torch_loading import load_module
@@ -93,7 +94,7 @@ def _write_plain(module: torch.nn.Module, batch: list[list[int]], folder: Path) 
 
 def _write_fast(folder: Path) -> bool:
     model = ir.load(folder / PLAIN)
-    if not fuse_attention(model.graph):
+    if not fuse_attention(model.graph) + flatten_tokens(model.graph):
         return False
     model.opset_imports[""] = _FAST_OPSET
     RemoveUnusedNodesPass()(model)

@@ -3,11 +3,19 @@
 Only this exact arithmetic is replaced; anything else, such as rotary positions, stays as it is:
 
     merge(softmax(split(q) @ split(k)^T * scale + terms) @ split(v))
+
+Two biases go with it. The keys' adds the same to all of a query's scores, which softmax ignores. The
+values' comes through a weighted mean unchanged, so it joins the bias of the product that follows.
 """
 
+import contextlib
 from dataclasses import dataclass
 
+import numpy as np
 import onnx_ir as ir
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float32]
 
 _HEADS_FIRST = [0, 2, 1, 3]  # [texts, tokens, heads, size] <-> [texts, heads, tokens, size]
 _KEYS_LAST = [0, 2, 3, 1]
@@ -44,13 +52,19 @@ def fuse_attention(graph: ir.Graph) -> int:
                 graph.insert_before(found.last, add)
                 sums[mask, term] = add.outputs[0]
             mask = sums[mask, term]
+        with contextlib.suppress(_NoMatch):
+            found.key, _ = _before_bias(found.key)
+        with contextlib.suppress(_NoMatch):
+            found.value = _move_value_bias(graph, found)
         attention = ir.node(
             "Attention",
             [found.query, found.key, found.value, mask],
             {"q_num_heads": found.heads, "kv_num_heads": found.heads, "scale": found.scale},
         )
         graph.insert_before(found.last, attention)
-        found.last.outputs[0].replace_all_uses_with(attention.outputs[0])
+        old, new = found.last.outputs[0], attention.outputs[0]
+        new.type, new.shape = old.type, old.shape
+        old.replace_all_uses_with(new)
         fused += 1
     return fused
 
@@ -81,6 +95,33 @@ def _match(softmax: ir.Node) -> _Attention:
     value, value_heads = _before_split(weighted.inputs[1], _HEADS_FIRST)
     _require(heads == key_heads == value_heads)
     return _Attention(query, key, value, terms, scale, heads, last)
+
+
+def _move_value_bias(graph: ir.Graph, found: _Attention) -> ir.Value:
+    """The values without their bias."""
+    value, bias = _before_bias(found.value)
+    product = _only_user(found.last, "MatMul")
+    addition = _only_user(product, "Add")
+    _, next_bias = _before_bias(addition.outputs[0])
+    moved = next_bias + bias @ _constant(product.inputs[1], axes=2)
+    name = f"{addition.outputs[0].name}_bias"
+    graph.register_initializer(joined := ir.val(name, const_value=ir.tensor(moved, name=name)))
+    addition.replace_input_with(1, joined)
+    return value
+
+
+def _before_bias(biased: ir.Value) -> tuple[ir.Value, Floats]:
+    """A product's result as it was before a bias was added, and that bias."""
+    addition = _producer(biased)
+    _require(addition.op_type == "Add" and _producer(addition.inputs[0]).op_type == "MatMul")
+    return _value(addition.inputs[0]), _constant(addition.inputs[1], axes=1)
+
+
+def _constant(value: ir.Value | None, axes: int) -> Floats:
+    tensor = _value(value).const_value
+    if tensor is None or len(tensor.shape) != axes or 1 in tensor.shape:
+        raise _NoMatch
+    return tensor.numpy()
 
 
 def _before_split(split: ir.Value | None, permutation: list[int]) -> tuple[ir.Value, int]:
