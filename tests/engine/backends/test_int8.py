@@ -3,6 +3,8 @@ import os
 import numpy as np
 import onnx
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from benchmarks.corpus import read_corpus
 from embedstream.engine.backends import onnx_cache, onnx_child, onnx_int8
@@ -81,14 +83,29 @@ def test_a_product_on_a_matrix_of_all_tokens_is_quantized_as_one_on_a_batch_is(g
     np.testing.assert_allclose(*vectors, atol=1e-5)
 
 
-def test_weights_keep_to_seven_bits_where_sums_would_saturate(graph, tmp_path, monkeypatch):
+def test_machines_that_share_a_cache_each_get_weights_that_fit_their_sums(graph, tmp_path, monkeypatch):
     folder = graph.save(last_hidden_state=graph.op("MatMul", graph.rows, mixing(0)))
-    for largest in (onnx_int8.largest_weight(), 63):  # as two kinds of machine that share a cache
-        monkeypatch.setattr(onnx_int8, "largest_weight", lambda largest=largest: largest)
+    for saturates in (onnx_int8.pairs_saturate(), True):
+        monkeypatch.setattr(onnx_int8, "pairs_saturate", lambda saturates=saturates: saturates)
         loaded = load(folder, dtype="int8", cache_dir=str(tmp_path))
         weights = onnx.load(loaded.backend._session.graph.path).graph.initializer
         (matrix,) = (onnx.numpy_helper.to_array(w) for w in weights if w.data_type == onnx.TensorProto.INT8)
-        assert np.abs(matrix).max() == largest
+        assert (np.abs(matrix[::2].astype(int) + matrix[1::2]).max() <= 128) == saturates
+        assert np.abs(matrix).max() == 127
+
+
+@given(
+    shape=st.tuples(st.integers(1, 400), st.integers(1, 40)),
+    offset=st.sampled_from([-9, 0, 9]),
+    seed=st.integers(0, 1000),
+)
+def test_no_sum_overflows_on_this_cpu_whatever_the_activations(shape, offset, seed):
+    chance = np.random.default_rng(seed)
+    matrix = chance.normal(offset, size=shape).astype(np.float32)
+    steps, scales = onnx_int8.round_weights(matrix, onnx_int8.pairs_saturate())
+    assert (np.abs(steps * scales - matrix) <= 0.501 * scales).all()
+    worst = np.concatenate([steps.T > 0, steps.T < 0]).astype(np.uint8) * 255
+    assert (onnx_int8.integer_product(worst, steps) == worst.astype(int) @ steps).all()
 
 
 def test_weights_behind_links_are_quantized(graph, tmp_path):

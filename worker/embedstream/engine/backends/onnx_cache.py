@@ -47,7 +47,7 @@ class Export:
 class Quantize:
     settings: ModelSettings
     source: Graph
-    largest_weight: int
+    pairs_saturate: bool
 
     noun = "int8 graph"
     cure = "Leave --dtype out, to run it in float32."

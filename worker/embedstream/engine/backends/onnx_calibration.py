@@ -37,7 +37,7 @@ def calibrate(model: Model, order: Quantize, folder: Path) -> Failure | None:
     for share in _SPARED_SHARES:
         chosen = {name: plans[name] for name in fragile_first[int(share * len(plans)) :]}
         quantized = _load(order.source)
-        quantize(quantized.graph, chosen, order.largest_weight)
+        quantize(quantized.graph, chosen, order.pairs_saturate)
         session = Session(_save(quantized, order.source, folder), threads=cores)
         close = cosines(reader.one_by_one(session, probes), expected).mean() >= _WANTED_MEAN_COSINE
         session.close()
@@ -63,7 +63,7 @@ def _make_plans(order: Quantize, probes: list[Tokens], folder: Path, cores: int)
     plans = {}
     for (name, nodes), *values in zip(products.items(), *runs, strict=True):
         samples = np.concatenate([each.reshape(-1, each.shape[-1]) for each in values])
-        plans[name] = make_plan(nodes, samples, order.largest_weight)
+        plans[name] = make_plan(nodes, samples, order.pairs_saturate)
     return plans
 
 

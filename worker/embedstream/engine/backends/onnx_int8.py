@@ -46,11 +46,17 @@ def weight_products(graph: ir.Graph) -> dict[str, list[ir.Node]]:
     return found
 
 
-def largest_weight() -> int:
-    """127, or 63 on an x86 CPU without VNNI, where a pair of products is summed in 16 bits and saturates."""
-    left = ir.val("left", ir.DataType.UINT8, [4, 64])
-    right = ir.val("right", const_value=ir.tensor(np.full((64, 16), 127, np.int8)))
-    node = ir.node("MatMulInteger", [left, right], outputs=[ir.val("sum", ir.DataType.INT32, [4, 16])])
+def pairs_saturate() -> bool:
+    """Whether two neighbouring channels' products are summed in 16 bits, as on an x86 CPU without VNNI."""
+    sums = integer_product(np.full((4, 64), 255, np.uint8), np.full((64, 16), 127, np.int8))
+    return bool((sums != 64 * 255 * 127).any())
+
+
+def integer_product(activations: NDArray[np.uint8], weights: NDArray[np.int8]) -> NDArray[np.int32]:
+    """As ONNX Runtime works it out on this CPU."""
+    left = ir.val("left", ir.DataType.UINT8, activations.shape)
+    right = ir.val("right", const_value=ir.tensor(weights))
+    node = ir.node("MatMulInteger", [left, right], outputs=[ir.val("sum", ir.DataType.INT32)])
     graph = ir.Graph(
         [left], node.outputs, nodes=[node], initializers=[right], opset_imports={"": 13}, name="g"
     )
@@ -58,11 +64,10 @@ def largest_weight() -> int:
     options.intra_op_num_threads = 1
     model = ir.to_proto(ir.Model(graph, ir_version=8)).SerializeToString()
     session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
-    (sums,) = session.run(None, {"left": np.full((4, 64), 255, np.uint8)})
-    return 127 if (sums == 64 * 255 * 127).all() else 63
+    return np.asarray(session.run(None, {"left": activations})[0])
 
 
-def make_plan(products: list[ir.Node], samples: Floats, largest: int) -> Plan:
+def make_plan(products: list[ir.Node], samples: Floats, by_pairs: bool) -> Plan:
     """`samples` are the activation's values on some texts, [tokens, channels]."""
     producer = _activation(products).producer()
     after_gelu = producer is not None and producer.op_type == "Gelu"
@@ -71,13 +76,13 @@ def make_plan(products: list[ir.Node], samples: Floats, largest: int) -> Plan:
     sizes = np.sqrt(np.mean(shares**2, axis=0))
     smoothing = np.sqrt(np.maximum(sizes / max(float(np.median(sizes)), 1e-4), 1))
     plain, smoothed = (
-        Plan(each, zero, _error(products, samples, each, zero, largest)) for each in (None, smoothing)
+        Plan(each, zero, _error(products, samples, each, zero, by_pairs)) for each in (None, smoothing)
     )
     # Smoothing costs a pass over the activation, so it has to earn it.
     return smoothed if smoothed.error < 0.9 * plain.error else plain
 
 
-def quantize(graph: ir.Graph, plans: Mapping[str, Plan], largest: int) -> None:
+def quantize(graph: ir.Graph, plans: Mapping[str, Plan], by_pairs: bool) -> None:
     """The old nodes and weights are left unused."""
     graph.opset_imports.setdefault(_MICROSOFT, 1)
     names = (f"int8_{number}" for number in itertools.count())
@@ -87,7 +92,7 @@ def quantize(graph: ir.Graph, plans: Mapping[str, Plan], largest: int) -> None:
         writer = _Writer(graph, products[0], names)
         steps, scales = _quantize_tokens(writer, products, plan)
         for product in products:
-            weights, weight_scales = _quantize_weights(product, plan.smoothing, largest)
+            weights, weight_scales = _quantize_weights(product, plan.smoothing, by_pairs)
             inputs = [steps, weights, scales, weight_scales, np.uint8(plan.zero)]
             result = writer.add("MatMulIntegerToFloat", inputs, _MICROSOFT)
             old = product.outputs[0]
@@ -142,16 +147,28 @@ def _quantize_tokens(writer: _Writer, products: list[ir.Node], plan: Plan) -> tu
     return writer.add("QuantizeLinear", [activation, scales, zeros], axis=-1, block_size=channels), scales
 
 
-def _quantize_weights(
-    product: ir.Node, smoothing: Floats | None, largest: int
-) -> tuple[NDArray[np.int8], Floats]:
-    matrix = _matrix(product) if smoothing is None else _matrix(product) * smoothing[:, None]
-    scales = np.maximum(np.abs(matrix).max(axis=0) / largest, _SMALLEST_SCALE)
+def round_weights(matrix: Floats, by_pairs: bool) -> tuple[NDArray[np.int8], Floats]:
+    """The steps, and each column's scale. With `by_pairs` two neighbours add up to 128 steps at most.
+
+    That fits 16 bits even against activations of 255, and costs less than a bit: a column's largest weight
+    seldom has a large neighbour.
+    """
+    peaks = np.abs(matrix).max(axis=0)
+    if by_pairs and len(matrix) > 1:
+        peaks = np.maximum(peaks, np.abs(matrix[:-1:2] + matrix[1::2]).max(axis=0))
+    scales = np.maximum(peaks / 127, _SMALLEST_SCALE)
     return np.rint(matrix / scales).astype(np.int8), scales
 
 
+def _quantize_weights(
+    product: ir.Node, smoothing: Floats | None, by_pairs: bool
+) -> tuple[NDArray[np.int8], Floats]:
+    matrix = _matrix(product) if smoothing is None else _matrix(product) * smoothing[:, None]
+    return round_weights(matrix, by_pairs)
+
+
 def _error(
-    products: list[ir.Node], samples: Floats, smoothing: Floats | None, zero: int, largest: int
+    products: list[ir.Node], samples: Floats, smoothing: Floats | None, zero: int, by_pairs: bool
 ) -> float:
     values = samples if smoothing is None else samples / smoothing
     needs = np.maximum(values.max(axis=1) / (255 - zero), values.min(axis=1) / -zero)
@@ -159,7 +176,7 @@ def _error(
     rounded = np.rint(values / scales) * scales
     errors = []
     for product in products:
-        weights, weight_scales = _quantize_weights(product, smoothing, largest)
+        weights, weight_scales = _quantize_weights(product, smoothing, by_pairs)
         exact = samples @ _matrix(product)
         wrong = np.linalg.norm(rounded @ (weights * weight_scales) - exact, axis=1)
         errors.append(np.mean(wrong / np.maximum(np.linalg.norm(exact, axis=1), _SMALLEST_SCALE)))

@@ -59,10 +59,10 @@ def _load_export(model: Model, settings: ModelSettings, device: str) -> OnnxBack
 
 
 def _quantized(model: Model, settings: ModelSettings, source: Graph, identity: str) -> Graph:
-    from embedstream.engine.backends.onnx_int8 import largest_weight
+    from embedstream.engine.backends.onnx_int8 import pairs_saturate
 
-    order = onnx_cache.Quantize(_only_model(settings), source, largest_weight())
-    folder = onnx_cache.made(model, order, [identity, order.largest_weight])
+    order = onnx_cache.Quantize(_only_model(settings), source, pairs_saturate())
+    folder = onnx_cache.made(model, order, [identity, order.pairs_saturate])
     return replace(source, path=folder / onnx_cache.FAST, data=(), dtype="int8")
 
 
