@@ -1,5 +1,7 @@
 import os
+import random
 import threading
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -66,6 +68,28 @@ def test_two_texts_on_an_idle_engine_run_at_once_on_a_lane_each(rig):
     rig.backend.fault = lambda *_: both_running.wait()
     rig.assert_right(["one", "one"], rig.run(["one", "one"]))
     assert len(rig.backend.passes) == 2
+
+
+def test_a_lone_text_on_an_idle_engine_is_tokenized_by_the_lane_that_runs_it(rig, loaded):
+    threads = []
+
+    def encode(texts, prompts):
+        threads.extend([threading.current_thread().name] * texts.count("alone"))
+        return loaded[0].tokenizer.encode(texts, prompts)
+
+    rig = rig(with_encode(loaded, encode))
+    rig.backend.fault = lambda *_: threads.append(threading.current_thread().name)
+    wait_until(lambda: len(rig.engine._can_feed._waiters) == 1)
+    rig.run(["alone"])
+    assert threads in (["lane-0"] * 2, ["lane-1"] * 2)
+
+
+def test_texts_that_trickle_in_at_any_pace_all_finish(rig):
+    rig, chance, texts, jobs = rig(), random.Random(0), numbered(300), []
+    for text in texts:
+        jobs += rig.submit([text])
+        time.sleep(chance.choice([0, 0, 0.0002, 0.001, 0.005]))
+    rig.assert_right(texts, rig.results(jobs))
 
 
 def test_a_long_text_is_truncated_and_says_so(rig):

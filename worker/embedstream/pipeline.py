@@ -33,6 +33,8 @@ if TYPE_CHECKING:
 GATHER_SHARE = 1 / 6
 GATHER_SECONDS = 0.25
 _OUR_HEADERS = {b"id", b"data", b"content-type"}
+_DECODE_SECONDS = metrics.STAGE_SECONDS.labels("decode")
+_ENCODE_SECONDS = metrics.STAGE_SECONDS.labels("encode")
 
 
 class Pipeline:
@@ -71,7 +73,7 @@ class Pipeline:
         while True:
             records = await self.broker.fetch()
             if records:
-                with metrics.STAGE_SECONDS.labels("decode").time():
+                with _DECODE_SECONDS.time():
                     steps = [self._decode(record) for record in records]
                 if self._settings.skip_unchanged:
                     steps = await self._skip_unchanged(steps)
@@ -130,7 +132,7 @@ class Pipeline:
     async def _collect(self, from_engine: asyncio.Queue[list[Finished] | BaseException]) -> None:
         while True:
             results = await self._gather(from_engine)
-            with metrics.STAGE_SECONDS.labels("encode").time():
+            with _ENCODE_SECONDS.time():
                 outcomes = [self._encode(finished) for finished in results if not finished[0].tag[0].dropped]
             self.with_engine.difference_update([outcome.record for outcome in outcomes])
             self.broker.settle(outcomes)
@@ -138,6 +140,8 @@ class Pipeline:
     async def _gather(self, from_engine: asyncio.Queue[list[Finished] | BaseException]) -> list[Finished]:
         results: list[Finished] = []
         item = await from_engine.get()
+        if isinstance(item, list) and len(item) == len(self.with_engine) and from_engine.empty():
+            return item  # there is no company to wait for
         wanted = len(self.with_engine) * GATHER_SHARE
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(GATHER_SECONDS):

@@ -33,6 +33,11 @@ class Backlog:
         """Whether `next_group` or `next_turn` has anything to give."""
         return bool((self._jobs or self._chunk_tokens_wanted()) and self.batcher.room)
 
+    @property
+    def holds_lone_job(self) -> bool:
+        """Whether one untokenized job is all that waits."""
+        return len(self._jobs) == 1 and not (self.batcher or self._long_documents)
+
     def submit(self, jobs: Sequence[Job]) -> None:
         self._jobs.extend(jobs)
 

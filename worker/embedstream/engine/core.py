@@ -104,17 +104,21 @@ class Engine:
                 jobs, turn = self._backlog.next_group(), self._backlog.next_turn()
             with _TOKENIZE_SECONDS.time():
                 if jobs:
-                    prepared = self._intake.prepare(jobs)
-                    with self._lock:
-                        self._backlog.add(prepared.pieces, prepared.long_documents)
-                        self._has_batch.notify(len(prepared.pieces))
-                    self._report(prepared.refused)
+                    self._tokenize(jobs)
                 if turn:
                     pieces = self._intake.cut(*turn)
                     with self._lock:
                         failed = self._backlog.end_turn(turn[0], pieces)
                         self._has_batch.notify_all()
                     self._report(failed)
+
+    def _tokenize(self, jobs: list[Job], lanes_awake: int = 0) -> None:
+        prepared = self._intake.prepare(jobs)
+        with self._lock:
+            self._backlog.add(prepared.pieces, prepared.long_documents)
+            self._has_batch.notify(len(prepared.pieces) - lanes_awake)
+            self._wake()
+        self._report(prepared.refused)
 
     def _run_lane(self) -> None:
         while batch := self._next_batch():
@@ -134,16 +138,21 @@ class Engine:
 
     def _next_batch(self) -> list[Piece]:
         """Waits for one. It is empty when the engine has stopped."""
-        with self._lock:
-            while not (self._stopped or self._batcher):
-                self._has_batch.wait()
-            if self._stopped:
-                return []
-            self._batcher.budget, self._batcher.pads = self._guard.budget, self._guard.pads
-            batch = self._batcher.take(self._idle_lanes)
-            self._idle_lanes -= 1
-            self._wake()
-            return batch
+        while True:
+            with self._lock:
+                while not (self._stopped or self._batcher or self._backlog.holds_lone_job):
+                    self._has_batch.wait()
+                if self._stopped:
+                    return []
+                if self._batcher:
+                    self._batcher.budget, self._batcher.pads = self._guard.budget, self._guard.pads
+                    batch = self._batcher.take(self._idle_lanes)
+                    self._idle_lanes -= 1
+                    self._wake()
+                    return batch
+                lone = self._backlog.next_group()
+            with _TOKENIZE_SECONDS.time():
+                self._tokenize(lone, lanes_awake=1)
 
     def _settle(self, batch: list[Piece], verdicts: Verdicts) -> list[Finished]:
         finished: list[Finished] = []
@@ -163,7 +172,9 @@ class Engine:
         return finished
 
     def _wake(self) -> None:
-        if self._backlog.can_feed:
+        if self._idle_lanes and self._backlog.holds_lone_job:
+            self._has_batch.notify()  # a lane tokenizes it: waking a second thread would take as long
+        elif self._backlog.can_feed:
             self._can_feed.notify()
 
     def _report(self, finished: list[Finished]) -> None:

@@ -19,6 +19,8 @@ BUFFER_BYTES = 32 << 20  # for all partitions; fetches that are already open may
 LEAST_SHARE_BYTES = 32 << 10
 FETCHES_PER_NODE = 8
 GATHER_SECONDS = 0.02
+# What was just fetched gets to the model before the next request takes the interpreter from it.
+HEAD_START_SECONDS = 0.002
 BACK_OFF_SECONDS = 0.2
 TROUBLE_SECONDS = 1
 
@@ -56,6 +58,7 @@ class Prefetcher:
         async with asyncio.TaskGroup() as tasks:
             while True:
                 await self._changed.wait()
+                await asyncio.sleep(HEAD_START_SECONDS)
                 self._changed.clear()
                 hungry = defaultdict(list)
                 for cursor in self._hungry():
