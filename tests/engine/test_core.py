@@ -79,7 +79,7 @@ def test_a_lone_text_on_an_idle_engine_is_tokenized_by_the_lane_that_runs_it(rig
 
     rig = rig(with_encode(loaded, encode))
     rig.backend.fault = lambda *_: threads.append(threading.current_thread().name)
-    wait_until(lambda: len(rig.engine._can_feed._waiters) == 1)
+    wait_until(lambda: len(rig.engine._can_feed._waiters) + len(rig.engine._has_batch._waiters) == 3)
     rig.run(["alone"])
     assert threads in (["lane-0"] * 2, ["lane-1"] * 2)
 

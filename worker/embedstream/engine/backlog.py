@@ -2,6 +2,7 @@
 
 Jobs wait untokenized, in order, until the batcher's window has room. Long documents wait to one
 side and take turns to add a few chunks, so a job behind them waits for those few and no more.
+Several threads may tokenize; each is given its share of what is wanted, and a document to itself.
 """
 
 from collections import deque
@@ -21,9 +22,10 @@ DOCUMENTS_TAKING_TURNS = 8
 
 
 class Backlog:
-    def __init__(self, batcher: Batcher[Piece], lanes: int, longest: int) -> None:
+    def __init__(self, batcher: Batcher[Piece], lanes: int, longest: int, tokenizers: int) -> None:
         self.batcher = batcher
         self._lanes = lanes
+        self._tokenizers = tokenizers
         self._longest = longest
         self._jobs: deque[Job] = deque()
         self._long_documents: deque[Document] = deque()
@@ -43,9 +45,9 @@ class Backlog:
 
     def next_group(self) -> list[Job]:
         """The oldest jobs, about as many as the window has room for."""
-        characters = min(self.batcher.room * CHARACTERS_PER_TOKEN, GROUP_CHARACTERS)
+        characters = min(self.batcher.room * CHARACTERS_PER_TOKEN, GROUP_CHARACTERS) // self._tokenizers
         group: list[Job] = []
-        for _ in range(min(len(self._jobs), GROUP_TEXTS)):
+        for _ in range(min(-(-len(self._jobs) // self._tokenizers), GROUP_TEXTS)):
             group.append(job := self._jobs.popleft())
             characters -= len(job.text)
             if characters <= 0:
@@ -56,9 +58,11 @@ class Backlog:
         """A long document to cut further, and how many tokens to take from it."""
         if not (wanted := self._chunk_tokens_wanted()):
             return None
-        document = self._long_documents.popleft()
+        document = next(each for each in self._long_documents if not each.being_cut)
+        document.being_cut = True
+        self._long_documents.remove(document)
         self._long_documents.insert(DOCUMENTS_TAKING_TURNS - 1, document)
-        return document, wanted
+        return document, wanted // self._tokenizers
 
     def add(self, pieces: list[Piece], long_documents: Sequence[Document] = ()) -> None:
         self._long_documents.extend(long_documents)
@@ -68,6 +72,7 @@ class Backlog:
         self.batcher.add(pieces)
 
     def end_turn(self, document: Document, pieces: list[Piece] | BadMessage) -> list[Finished]:
+        document.being_cut = False
         if document.ended:
             return []
         if isinstance(pieces, BadMessage):
@@ -101,9 +106,9 @@ class Backlog:
 
     def _chunk_tokens_wanted(self) -> int:
         """Long documents keep two to three batches for each lane under way."""
-        if not self._long_documents:
+        taking_turns = list(islice(self._long_documents, DOCUMENTS_TAKING_TURNS))
+        if all(document.being_cut for document in taking_turns):
             return 0
         one_round = self._lanes * max(self.batcher.budget, self._longest)
-        taking_turns = islice(self._long_documents, DOCUMENTS_TAKING_TURNS)
         pending = sum(document.pending_tokens for document in taking_turns)
         return 3 * one_round - pending if pending <= 2 * one_round else 0

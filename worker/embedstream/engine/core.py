@@ -1,4 +1,4 @@
-"""The engine: one thread tokenizes, and each lane takes a batch, runs it and reports it."""
+"""The engine: texts are tokenized ahead, and each lane takes a batch, runs it and reports it."""
 
 import threading
 import time
@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from embedstream.engine import backends
 from embedstream.engine.backends.base import Backend
-from embedstream.engine.backlog import Backlog
+from embedstream.engine.backlog import DOCUMENTS_TAKING_TURNS, Backlog
 from embedstream.engine.batcher import Batcher, cost
 from embedstream.engine.cores import size_tokenizer_pool, usable_cores
 from embedstream.engine.guard import Guard, Verdicts
@@ -32,7 +32,9 @@ class Engine:
 
     def __init__(self, settings: ModelSettings, loaded: tuple[Model, Backend, str] | None = None) -> None:
         """Blocks until the model is loaded, probed and warm. `loaded` is what `load_backend` gives."""
-        size_tokenizer_pool(usable_cores(settings))
+        size_tokenizer_pool(cores := usable_cores(settings))
+        # The library spreads a group of whole texts over the cores, but a document is cut chunk by chunk.
+        self._tokenizers = min(cores, DOCUMENTS_TAKING_TURNS) if settings.overlong == "chunk" else 1
         model, backend, fingerprint = loaded or backends.load_backend(settings)
         self.prompt_for = model.prompt_for
         self._intake = Intake(model, settings)
@@ -52,7 +54,7 @@ class Engine:
         )
 
         self._batcher: Batcher[Piece] = Batcher(self._guard.budget, self._guard.pads, backend.lanes)
-        self._backlog = Backlog(self._batcher, backend.lanes, self._intake.longest)
+        self._backlog = Backlog(self._batcher, backend.lanes, self._intake.longest, self._tokenizers)
         self._lock = threading.Lock()  # guards the backlog, its documents and the two fields below
         self._idle_lanes = backend.lanes
         self._stopped = False
@@ -66,7 +68,8 @@ class Engine:
         """Both are called from the engine's threads; `on_failure` at most once, and then it has stopped."""
         self._on_finished = on_finished
         self._on_failure = on_failure
-        loops = {"tokenizer": self._feed} | {f"lane-{n}": self._run_lane for n in range(self.info.lanes)}
+        loops = {f"tokenizer-{n}": self._feed for n in range(self._tokenizers)}
+        loops |= {f"lane-{n}": self._run_lane for n in range(self.info.lanes)}
         for name, loop in loops.items():
             thread = threading.Thread(target=self._watch, args=(loop,), name=name, daemon=True)
             thread.start()
@@ -102,6 +105,7 @@ class Engine:
                 if self._stopped:
                     return
                 jobs, turn = self._backlog.next_group(), self._backlog.next_turn()
+                self._wake()
             with _TOKENIZE_SECONDS.time():
                 if jobs:
                     self._tokenize(jobs)
@@ -110,6 +114,7 @@ class Engine:
                     with self._lock:
                         failed = self._backlog.end_turn(turn[0], pieces)
                         self._has_batch.notify_all()
+                        self._wake()
                     self._report(failed)
 
     def _tokenize(self, jobs: list[Job], lanes_awake: int = 0) -> None:

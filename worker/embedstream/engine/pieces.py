@@ -26,6 +26,7 @@ class Document:
     chunks: Iterator[Chunk]
     embeddings: list[Embedding] = field(default_factory=list)
     pending_tokens: int = 0  # cut, and not yet embedded
+    being_cut: bool = False
     all_cut: bool = False
     ended: bool = False  # finished, failed or discarded
 
