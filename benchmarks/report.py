@@ -149,12 +149,22 @@ def _footprint(found):
     return ["### Start-up and memory", _table(["", "Seconds to the first vector", "Peak memory, MiB"], rows)]
 
 
+def _profile(found):
+    def shares(part, title):
+        names = next(iter(found.values()))[part]
+        rows = [[name, *(f"{run[part][name]:.0%}" for run in found.values())] for name in names]
+        return _table([title, *found], rows)
+
+    return ["### Profile", shares("threads", "Of all cores' time"), shares("operators", "Of a forward pass")]
+
+
 _SECTIONS = {
     "throughput": _throughput,
     "latency": _latency,
     "overhead": _overhead,
     "unchanged": _unchanged,
     "footprint": _footprint,
+    "profile": _profile,
 }
 
 

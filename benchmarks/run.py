@@ -24,7 +24,7 @@ from embedstream.engine.cores import usable_cores
 from embedstream.settings import DEFAULT_MODEL, ModelSettings
 
 ROOT = Path(__file__).parent.parent
-SECTIONS = ("throughput", "latency", "overhead", "unchanged", "footprint")
+SECTIONS = ("throughput", "latency", "overhead", "unchanged", "footprint", "profile")
 MODELS = (DEFAULT_MODEL, "sentence-transformers/all-mpnet-base-v2")
 
 
@@ -117,7 +117,7 @@ def _describe_machine(cores):
     with contextlib.suppress(OSError, KeyError):
         facts = dict(re.findall(r"^(.+?)\s*: (.*)$", Path("/proc/cpuinfo").read_text(), re.M))
         cpu = f"{facts['model name']} (family {facts['cpu family']}"
-        cpu += ", AVX-512 VNNI)" if "avx512_vnni" in facts["flags"] else ")"
+        cpu += ", VNNI)" if "_vnni" in facts["flags"] else ", no VNNI)"
     versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("onnxruntime", "torch"))
     return f"{cores} cores of {cpu}; Python {platform.python_version()}, {versions}"
 

@@ -16,7 +16,7 @@ from embedstream.model import load_model
 from embedstream.settings import ModelSettings
 
 # The most texts in a round. A further model is taken to be several times as large as the first.
-_FIRST_MODEL_TEXTS = {"mixed": 320, "queries": 240, "passages": 48}
+_FIRST_MODEL_TEXTS = {"mixed": 400, "queries": 240, "passages": 48}
 _FURTHER_MODEL_TEXTS = {"mixed": 48, "queries": 64, "passages": 10}
 _FURTHER_MODEL_ROUNDS = 3
 _ONLY_ON_THE_MIX = (USUAL_LOOP, TORCH)

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchmarks import charts, report, throughput
+from benchmarks import charts, profile, report, throughput
 from benchmarks.corpus import deal, read_corpus
 from benchmarks.names import INT8, LIMIT, REDIS
 from benchmarks.peers import REFERENCE
@@ -56,3 +56,14 @@ def test_the_report_holds_medians_against_the_fastest_peer_and_says_what_is_miss
     assert "stale" not in text
     assert text.endswith("(images/throughput.png)\n<!-- /results -->\nafter\n")
     assert (tmp_path / "images/throughput.png").exists()
+
+
+def test_the_profile_counts_each_operator_once_and_leaves_none_out():
+    spent = {"Gemm": 50, "MatMul": 25, "Attention": 20, "Reshape": 5}
+    events = [{"cat": "Node", "dur": time, "args": {"op_name": name}} for name, time in spent.items()]
+    shares = profile.operator_shares([*events, {"cat": "Session", "dur": 100}])
+    text = report.markdown(
+        {"machine": "", "corpus": "", "model": "", "profile": {"int8": {"threads": {}, "operators": shares}}}
+    )
+    assert "| products with weights | 75% |\n| attention | 20% |" in text
+    assert "| scaling activations | 0% |\n| other operators | 5% |" in text
