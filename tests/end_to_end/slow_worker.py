@@ -1,6 +1,6 @@
 """A real worker whose model waits while a file exists, as a slow download or a stuck device would.
 
-Usage: slow_worker.py FOLDER run ...; the files are FOLDER/hold-load and FOLDER/hold-forward.
+Usage: slow_worker.py FOLDER run ...; the files are hold-load, hold-tokenize and hold-forward in FOLDER.
 """
 
 import sys
@@ -9,9 +9,10 @@ from pathlib import Path
 
 from embedstream.cli.main import main
 from embedstream.engine import backends
+from embedstream.engine.intake import Intake
 
 folder = Path(sys.argv[1])
-load_backend = backends.load_backend
+load_backend, prepare = backends.load_backend, Intake.prepare
 
 
 def hold(name):
@@ -33,5 +34,10 @@ def load_slowly(settings):
     return model, backend, fingerprint
 
 
-backends.load_backend = load_slowly
+def prepare_slowly(intake, jobs):
+    hold("tokenize")
+    return prepare(intake, jobs)
+
+
+backends.load_backend, Intake.prepare = load_slowly, prepare_slowly
 main(sys.argv[2:])

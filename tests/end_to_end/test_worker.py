@@ -3,6 +3,7 @@
 import json
 import signal
 import sys
+import time
 from collections import Counter
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import pytest
 from embedstream import decode_result
 from tests.support import schemas
 from tests.support.outside import Message
+from tests.support.redis_server import RedisServer
 from tests.support.worker import free_port
 
 SLOW_WORKER = Path(__file__).with_name("slow_worker.py")
@@ -152,6 +154,30 @@ def test_probes_answer_while_the_model_loads_and_a_hung_pass_ends_the_process(ou
     assert "--forward-timeout" in worker.log
     assert outside.uncommitted(names.input, names.group) == 5
     assert outside.read(names.dead_letter) == []
+
+
+def test_healthz_fails_while_a_stage_is_stuck_and_not_under_a_backlog(outside, names, run, tmp_path):
+    (tmp_path / "hold-tokenize").touch()
+    worker = run("--forward-timeout", "4", gate=tmp_path, metrics=True)
+    outside.send(names.input, numbered(0, 3000))
+    worker.until(lambda: worker.get("/healthz") == (503, "the pipeline is stuck\n"))
+    (tmp_path / "hold-tokenize").unlink()
+    worker.until(lambda: worker.get("/healthz")[0] == 200)
+    answers = set()
+    worker.until(lambda: answers.add(worker.get("/healthz")[0]) or embedded(worker) == 3000)
+    assert answers == {200}
+
+
+def test_with_the_broker_away_a_worker_is_not_ready_and_yet_healthy(names, start_worker, tiny_model):
+    with RedisServer() as server:
+        flags = ["--broker", server.url, *names.flags, "--model", tiny_model, "--forward-timeout", "2"]
+        worker = start_worker(*flags, metrics=True)
+        worker.until(lambda: worker.get("/readyz")[0] == 200)
+        with server.frozen():
+            worker.until(lambda: worker.get("/readyz") == (503, "waiting for the broker\n"))
+            time.sleep(3)  # longer than a stuck stage is given
+            assert worker.get("/healthz")[0] == 200
+        worker.until(lambda: worker.get("/readyz")[0] == 200)
 
 
 def test_an_output_takes_one_vector_space_unless_told_otherwise(outside, names, run):
