@@ -24,5 +24,6 @@ def test_the_quick_start_s_commands_work_in_order(redis_outside, names, tiny_mod
     assert ran.returncode == 0, ran.stdout + ran.stderr
     assert all(words in ran.stdout for words in ("Nearest to", "Ready to run", "caught up"))
     embedded = [json.loads(line)["id"] for line in (tmp_path / "vectors.jsonl").read_text().splitlines()]
-    assert [message.key.decode() for message in redis_outside.read(names.output)] == embedded
+    # Only one id's results have an order.
+    assert sorted(message.key.decode() for message in redis_outside.read(names.output)) == sorted(embedded)
     assert len(embedded) == 2
