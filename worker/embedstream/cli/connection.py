@@ -2,15 +2,18 @@
 
 import asyncio
 import contextlib
-from collections.abc import Iterator
-from typing import Self
+from collections.abc import Coroutine, Iterator
+from typing import Any, Self, TypeVar
 
 from embedstream.brokers import make_admin
+from embedstream.cli.interrupts import run_interruptibly
 from embedstream.errors import EmbedstreamError
 from embedstream.messages.records import Record
 from embedstream.settings import Settings
 
 _CLOSE_SECONDS = 2
+
+T = TypeVar("T")
 
 
 class Connection:
@@ -19,7 +22,9 @@ class Connection:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._runner = asyncio.Runner()
-        self.run = self._runner.run
+
+    def run(self, work: Coroutine[Any, Any, T]) -> T:
+        return run_interruptibly(self._runner.get_loop(), work)
 
     def __enter__(self) -> Self:
         try:
