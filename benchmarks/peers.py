@@ -76,7 +76,7 @@ class Peer:
         return answer["seconds"], np.array(answer["vectors"], np.float32)
 
     def tune(self, texts):
-        """Walks from the present size in each direction for as long as it gets faster, and keeps the best."""
+        """Walks from the likely size in each direction for as long as it gets faster, and keeps the best."""
         sizes, seconds = self.kind.sizes, {}
 
         def timed(index):
@@ -85,7 +85,8 @@ class Peer:
                 seconds[index] = self.embed(texts)[0]
             return seconds[index]
 
-        best = start = sizes.index(self.size)
+        # Not from the last workload's size: all sizes that hold the whole list are equally slow.
+        best = start = sizes.index(self.kind.likely_size)
         for step in (1, -1):
             while 0 <= best + step < len(sizes) and timed(best) > timed(best + step):
                 best += step

@@ -1,5 +1,7 @@
 """The benchmark's own arithmetic. Nothing here times anything."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -8,7 +10,7 @@ from hypothesis import strategies as st
 from benchmarks import charts, profile, report, throughput
 from benchmarks.corpus import deal, read_corpus
 from benchmarks.names import INT8, LIMIT, REDIS
-from benchmarks.peers import REFERENCE
+from benchmarks.peers import KINDS, REFERENCE, Peer
 
 
 @given(st.lists(st.text(max_size=30), min_size=5, unique=True), st.integers(1, 5), st.integers(1, 20))
@@ -18,6 +20,14 @@ def test_rounds_share_no_text_and_keep_the_arrival_order(texts, rounds, most):
     assert [len(part) for part in parts] == [size] * rounds
     assert len({text for part in parts for text in part}) == size * rounds
     assert all(part == sorted(part, key=texts.index) for part in parts)
+
+
+@pytest.mark.parametrize("best", [1, 4, 8, 32])
+def test_a_peer_finds_its_best_size_whatever_the_last_workload_liked(best):
+    peer = SimpleNamespace(kind=KINDS[REFERENCE], size=128)
+    peer.embed = lambda texts: (abs(min(peer.size, len(texts)) - best), None)
+    Peer.tune(peer, ["text"] * 48)
+    assert peer.size == best
 
 
 def test_the_generated_corpus_repeats_no_text():
