@@ -94,7 +94,9 @@ def _write_plain(module: torch.nn.Module, batch: list[list[int]], folder: Path) 
 
 def _write_fast(folder: Path) -> bool:
     model = ir.load(folder / PLAIN)
-    if not fuse_attention(model.graph) + flatten_tokens(model.graph):
+    fused = fuse_attention(model.graph)
+    flattened = flatten_tokens(model.graph)
+    if not (fused or flattened):
         return False
     model.opset_imports[""] = _FAST_OPSET
     RemoveUnusedNodesPass()(model)
