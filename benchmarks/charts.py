@@ -39,8 +39,6 @@ def _throughput(found):
             colour = _THEIRS if name in KINDS else _OURS
             axes.barh(name, middle, xerr=[[middle - least], [most - middle]], color=colour)
             axes.annotate(f"{middle:.0f}", (most, name), (4, 0), textcoords="offset points", va="center")
-        axes.axvline(median(rates[LIMIT]), color=_SECOND, linestyle="--", label=LIMIT)
-        axes.legend(loc="lower right", frameon=False)
         axes.margins(x=0.08)
         axes.set_title(model, fontsize=10)
     return figure
@@ -49,7 +47,7 @@ def _throughput(found):
 def _latency(found):
     figure = Figure((8, 4), layout="constrained")
     axes = figure.subplots()
-    for (kind, run), colour in zip(found.items(), (_OURS, _SECOND), strict=False):
+    for (kind, run), colour in zip(found["brokers"].items(), (_OURS, _SECOND), strict=False):
         rates = [load["rate"] for load in run["loads"]]
         for key, label, style in (("median_ms", "median", "o-"), ("p99_ms", "99th percentile", "o--")):
             waits = [load[key] for load in run["loads"]]

@@ -6,43 +6,46 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.names import INT8, REDIS, TORCH
-from benchmarks.peers import USUAL_LOOP, Peer, describe_for_peers
+from benchmarks.names import FIRST_START, REDIS
+from benchmarks.peers import CTRANSLATE2, REFERENCE, Peer, describe_for_peers
 from benchmarks.workers import WholeWorker
 from embedstream.model import load_model
 from embedstream.settings import ModelSettings
 
 _TEXTS = 100
+_ROUNDS = 3
 
 
 def measure(bench):
     name, texts = bench.models[0], bench.corpus["mixed"][: bench.scaled(_TEXTS)]
+    described = describe_for_peers(load_model(ModelSettings(model=name)), bench)
     results = {}
 
     def note(label, contender, seconds):
         contender.embed(texts)
-        results[label] = {"start_seconds": seconds, "peak_mib": _peak_mib(contender.process.pid)}
-        bench.say(f"{label}: {results[label]}")
+        found = results.setdefault(label, {"start_seconds": []})
+        found["start_seconds"].append(seconds)
+        found["peak_mib"] = _peak_mib(contender.process.pid)
+        bench.say(f"{label}: {found}")
 
-    with tempfile.TemporaryDirectory() as cache:
-        workers = {
-            f"{REDIS}, first start": [],
-            REDIS: [],
-            f"{INT8}, first start after that": ["--dtype", "int8"],
-            INT8: ["--dtype", "int8"],
-            TORCH: ["--backend", "torch"],
-        }
-        for label, flags in workers.items():
-            with contextlib.closing(WholeWorker(bench.redis, name, "--cache-dir", cache, *flags)) as worker:
-                note(label, worker, worker.start_seconds)
+    def start_worker(label, cache, *flags):
+        with contextlib.closing(WholeWorker(bench.redis, name, "--cache-dir", cache, *flags)) as worker:
+            note(label, worker, worker.start_seconds)
 
-    described = describe_for_peers(load_model(ModelSettings(model=name)))
-    for label in bench.peers:
-        if label != USUAL_LOOP:
-            started = time.perf_counter()
-            with contextlib.closing(Peer(label, described)) as peer:
-                peer.embed(texts[:1])
-                note(label, peer, time.perf_counter() - started)
+    def start_peer(label):
+        started = time.perf_counter()
+        with contextlib.closing(Peer(label, described)) as peer:
+            peer.embed(texts[:1])
+            note(label, peer, time.perf_counter() - started)
+
+    for _ in range(min(bench.rounds, _ROUNDS)):
+        with tempfile.TemporaryDirectory() as cache:
+            start_peer(REFERENCE)
+            start_worker(FIRST_START, cache)
+            start_worker(REDIS, cache)
+    for label in ("fastembed", CTRANSLATE2):
+        if label in bench.peers:
+            start_peer(label)
     return results
 
 

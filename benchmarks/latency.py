@@ -17,11 +17,12 @@ _LOADS = (0.25, 0.5, 0.75, 0.9)  # of the rate at which the same worker drains a
 _LOAD_SECONDS = 4
 _BACKLOG = 300
 _TIMED_HOPS = 40
+_LONG_PASSES = 30
 
 
 def measure(bench):
     model, backend, _ = load_backend(ModelSettings(model=bench.models[0], device="cpu"))
-    results = {}
+    results = {"brokers": {}, "long_text": _lone_long_text(model, backend, bench)}
     for outside in bench.brokers:
         hop_ms = _one_hop(outside)
         with contextlib.closing(WholeWorker(outside, model.name)) as worker:
@@ -35,9 +36,24 @@ def measure(bench):
                 _under_load(worker, texts[: bench.scaled(share * capacity * _LOAD_SECONDS)], share * capacity)
                 for share in _LOADS
             ]
-        results[outside.kind] = {**lone, "hop_ms": hop_ms, "capacity": capacity, "loads": loads}
-        bench.say(f"Latency, {outside.kind}: {results[outside.kind]}")
+        results["brokers"][outside.kind] = {**lone, "hop_ms": hop_ms, "capacity": capacity, "loads": loads}
+        bench.say(f"Latency, {outside.kind}: {results['brokers'][outside.kind]}")
     return results
+
+
+def _lone_long_text(model, backend, bench):
+    """The bare pass, on one core and with the idle ones, in turns."""
+    batch = model.tokenizer.encode([" ".join(bench.corpus["passages"][:10])], [model.prompt_for(None)])
+    seconds = {1: [], bench.cores: []}
+    for _ in range(_LONG_PASSES):
+        for cores, taken in seconds.items():
+            backend.lanes = cores
+            time.sleep(_IDLE_SECONDS)
+            started = time.perf_counter()
+            backend.forward(batch)
+            taken.append(time.perf_counter() - started)
+    one, all_cores = (1000 * float(np.median(seconds[cores])) for cores in (1, bench.cores))
+    return {"tokens": len(batch[0].ids), "one_core_ms": one, "all_cores_ms": all_cores}
 
 
 def _one_hop(outside):

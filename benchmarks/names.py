@@ -1,7 +1,8 @@
 """What the tables call the worker's contenders."""
 
-REDIS = "embedstream, Redis"
+REDIS = "embedstream"
 KAFKA = "embedstream, Kafka"
-INT8 = "embedstream, Redis, int8"
-TORCH = "embedstream, Redis, torch backend"
-LIMIT = "float32 limit"
+INT8 = "embedstream, int8"
+FLOAT32 = "embedstream, float32"
+LIMIT = "the limit"
+FIRST_START = "embedstream, first start"

@@ -5,6 +5,7 @@ import json
 import os
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
 
 import numpy as np
@@ -61,6 +62,52 @@ class Fastembed:
 
     def embed(self, texts):
         return np.stack(list(self.model.embed(texts)))
+
+
+class CTranslate2:
+    """A one-thread replica for each core, fed batches of like length. Its size is their tokens."""
+
+    package = "ctranslate2"
+    compute_type = "float32"
+
+    def __init__(self, model):
+        sys.modules["torch"] = sys.modules["transformers"] = None  # only its converters want them
+        import ctranslate2
+        from tokenizers import Tokenizer
+
+        self.model, folder = model, model["ctranslate2_folder"]
+        self.encoder = ctranslate2.Encoder(
+            folder, compute_type=self.compute_type, inter_threads=model["cores"], intra_threads=1
+        )
+        self.pool = ThreadPoolExecutor(2 * model["cores"])  # so that a replica never waits for its next batch
+        self.tokenizer = Tokenizer.from_file(f"{folder}/tokenizer.json")
+        self.tokenizer.no_padding()
+        self.tokenizer.enable_truncation(model["max_tokens"])
+
+    def resize(self, size):
+        self.size = size
+
+    def embed(self, texts):
+        ids = [encoding.ids for encoding in self.tokenizer.encode_batch_fast(texts)]
+        order = sorted(range(len(ids)), key=lambda index: -len(ids[index]))
+        batches = [[]]
+        for index in order:
+            if batches[-1] and (len(batches[-1]) + 1) * len(batches[-1][0]) > self.size:
+                batches.append([])
+            batches[-1].append(ids[index])
+        vectors = np.concatenate(list(self.pool.map(self.run, batches)))[np.argsort(order)]
+        return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
+
+    def run(self, batch):
+        is_mpnet = self.model["type"] == "mpnet"  # see ctranslate2_convert.py
+        positions = [list(range(2, len(ids) + 2)) for ids in batch] if is_mpnet else None
+        hidden = np.asarray(self.encoder.forward_batch(batch, token_type_ids=positions).last_hidden_state)
+        pooled = [1 if self.model["pooling"] == "cls" else len(ids) for ids in batch]
+        return [rows[:count].mean(axis=0) for rows, count in zip(hidden, pooled, strict=True)]
+
+
+class CTranslate2Int8(CTranslate2):
+    compute_type = "int8"
 
 
 class Infinity:

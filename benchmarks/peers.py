@@ -18,9 +18,11 @@ HOME = Path(__file__).parent.parent / ".cache" / "peers"
 _PACKAGES = {
     "sentence-transformers": ["sentence-transformers"],
     "fastembed": ["fastembed"],
+    "ctranslate2": ["ctranslate2", "torch", "transformers"],  # the last two for its converter
     "infinity": ["infinity-emb[torch,optimum]"],
 }
 _TEXTS_A_BATCH = (1, 2, 4, 8, 16, 32, 64, 128)
+_TOKENS_A_BATCH = (128, 256, 512, 1024, 2048, 4096)
 _WARM_UP = [*PROBE_TEXTS[:6], PROBE_TEXTS[-1]]
 
 
@@ -30,13 +32,17 @@ class Kind:
     environment: str
     sizes: tuple[int, ...]
     likely_size: int
+    dtype: str = "float32"
 
 
 USUAL_LOOP = "usual loop"
 REFERENCE = "sentence-transformers"
+CTRANSLATE2, CTRANSLATE2_INT8 = "CTranslate2", "CTranslate2, int8"
 KINDS = {
     REFERENCE: Kind("SentenceTransformers", "sentence-transformers", _TEXTS_A_BATCH, 8),
-    "fastembed": Kind("Fastembed", "fastembed", (128, 256, 512, 1024, 2048, 4096), 512),
+    "fastembed": Kind("Fastembed", "fastembed", _TOKENS_A_BATCH, 512),
+    CTRANSLATE2: Kind("CTranslate2", "ctranslate2", _TOKENS_A_BATCH, 256),
+    CTRANSLATE2_INT8: Kind("CTranslate2Int8", "ctranslate2", _TOKENS_A_BATCH, 256, "int8"),
     "Infinity, torch": Kind("Infinity", "infinity", _TEXTS_A_BATCH, 8),
     "Infinity, ONNX": Kind("InfinityOnnx", "infinity", _TEXTS_A_BATCH, 8),
     USUAL_LOOP: Kind("UsualLoop", "sentence-transformers", (32,), 32),
@@ -114,33 +120,41 @@ def python_of(environment):
     return python
 
 
-def describe_for_peers(model):
-    """What a peer needs to know. Those that run ONNX get optimum's export, as the hub's files are."""
+def describe_for_peers(model, bench):
+    """What a peer needs to know. The model is converted for those of the benchmark's peers that need it."""
+    environments = {KINDS[name].environment for name in bench.peers}
     folder = HOME / "models" / model.name.strip("/").replace("/", "--")
-    if not folder.exists():
-        print(f"Exporting {model.name} for the peers", file=sys.stderr)
-        draft = folder.with_name(f"{folder.name}.draft")
-        export = [
-            "-m",
-            "optimum.exporters.onnx",
-            "--task",
-            "feature-extraction",
-            "--library-name",
-            "transformers",
-        ]
-        command = [python_of("infinity"), *export, "--model", model.name, draft]
-        if (done := subprocess.run(command, capture_output=True, text=True)).returncode:
-            raise SystemExit(f"optimum cannot export {model.name}:\n{done.stderr[-3000:]}")
+    converted = folder.with_name(f"{folder.name}.ctranslate2")
+    if environments & {"fastembed", "infinity"} and not folder.exists():
+        # optimum's export, as the hub's ONNX files are.
+        export = ["-m", "optimum.exporters.onnx", "--task", "feature-extraction"]
+        draft = _convert("infinity", [*export, "--library-name", "transformers", "--model"], model, folder)
         # fastembed and Infinity read the length limit from these, and not from the model's own file.
         _edit(draft / "tokenizer_config.json", max_length=model.max_tokens, model_max_length=model.max_tokens)
         _edit(draft / "config.json", max_position_embeddings=model.max_tokens)
         draft.rename(folder)
+    if "ctranslate2" in environments and not converted.exists():
+        script = Path(__file__).with_name("ctranslate2_convert.py")
+        _convert("ctranslate2", ["-P", script], model, converted).rename(converted)
     return {
         "name": model.name,
+        "type": model.architecture.model_type,
         "onnx_folder": str(folder),
+        "ctranslate2_folder": str(converted),
         "pooling": model.head.modes[0],
         "dimensions": model.head.dimensions,
+        "max_tokens": model.max_tokens,
+        "cores": bench.cores,
     }
+
+
+def _convert(environment, arguments, model, folder):
+    print(f"Converting {model.name} in the {environment} environment", file=sys.stderr)
+    draft = folder.with_name(f"{folder.name}.draft")
+    command = [python_of(environment), *arguments, model.name, draft]
+    if (done := subprocess.run(command, capture_output=True, text=True)).returncode:
+        raise SystemExit(f"{model.name} cannot be converted:\n{done.stderr[-3000:]}")
+    return draft
 
 
 def _edit(path, **changes):

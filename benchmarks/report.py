@@ -4,22 +4,24 @@ import re
 import shutil
 from statistics import median
 
-from benchmarks.names import INT8, KAFKA, LIMIT, REDIS
-from benchmarks.peers import KINDS, USUAL_LOOP
+from benchmarks.names import FIRST_START, INT8, KAFKA, LIMIT, REDIS
+from benchmarks.peers import CTRANSLATE2_INT8, KINDS, REFERENCE, USUAL_LOOP
 
 _BROKERS = {"redis": "Redis", "kafka": "Kafka"}
 _BLOCK = re.compile(r"(?<=<!-- results -->\n).*(?=<!-- /results -->)", re.S)
+# Over the fastest float32 peer. None has been set for Arm, where it is only to be ahead.
+_LEADS = {"avx2": 1.4, "avx2_vnni": 1.7, "avx512_vnni": 1.7, "avx512": 1.15}
 
 
 def markdown(results):
-    blocks = [
-        f"Measured on {results['machine']}. Texts: {results['corpus']}.",
-        f"### Targets\n\n{results['model']}, on the mix and through Redis unless a row says otherwise.",
-        _table(["Figure", "Measured", "Target", "Met"], _targets(results)),
-    ]
-    for section, write in _SECTIONS.items():
-        if section in results:
-            blocks += write(results[section])
+    kernels = results["instruction_set"]
+    blocks = [f"Measured on {results['machine']}, with the `{kernels}` kernels. Texts: {results['corpus']}."]
+    if "throughput" in results:
+        blocks += _throughput(results["throughput"], _LEADS.get(kernels, 1))
+    if rows := _around_the_model(results):
+        blocks.append(_table([f"With {_short(results['model'])}", "Measured", "Target"], rows))
+    if "profile" in results:
+        blocks += _profile(results["profile"])
     return "\n\n".join(blocks) + "\n"
 
 
@@ -33,147 +35,134 @@ def put_in_docs(tables, charts, page):
     page.write_text(_BLOCK.sub(lambda _: tables + links, page.read_text()))
 
 
-def _targets(results):
+def _throughput(found, lead):
+    models = found["models"]
+    runs = [run for workloads in models.values() for run in workloads.values()]
+
+    def row(figure, measure, form, least=None, most=None):
+        values = [measure(workloads) for workloads in models.values()]
+        target = f"under {form.format(most)}" if most else form.format(least) if least else ""
+        return [
+            figure,
+            *("" if each is None else _judged(each, form, least, most) for each in values),
+            target,
+        ]
+
+    def ratio(ours, theirs):
+        return lambda workloads: _ratio(workloads["mixed"]["rates"], ours, theirs)
+
+    def lead_on(workload):
+        return lambda each: _ratio(each[workload]["rates"], REDIS, _fastest_peer(each[workload]["rates"]))
+
+    def int8_cosine(which, over):
+        return lambda workloads: over(run["cosines"][INT8][which] for run in workloads.values())
+
+    targets = [
+        row("default settings against the fastest float32 peer", lead_on("mixed"), "{:.2f}x", lead),
+        row("the same, on queries", lead_on("queries"), "{:.2f}x", min(lead, 1.1)),
+        row("the same, on passages", lead_on("passages"), "{:.2f}x", min(lead, 1.1)),
+        row("against the limit", ratio(REDIS, LIMIT), "{:.2f}", 0.7),
+        row(
+            "worst relative error",
+            lambda each: max(run["errors"][REDIS] for run in each.values()),
+            "{:.1e}",
+            most=1e-3,
+        ),
+        row("`--dtype int8` against CTranslate2's int8", ratio(INT8, CTRANSLATE2_INT8), "{:.2f}x", 1.25),
+        row(
+            "its mean cosine to float32, on the workload where that is least",
+            int8_cosine("mean", min),
+            "{:.4f}",
+            0.998,
+        ),
+        row("its worst cosine", int8_cosine("worst", min), "{:.4f}", 0.98),
+        row("default settings against the usual loop", ratio(REDIS, USUAL_LOOP), "{:.1f}x", 4),
+        row("through Kafka against through Redis", ratio(KAFKA, REDIS), "{:.2f}", 0.9),
+    ]
+    names = [f"{_short(model)} ({each['mixed']['dtype']})" for model, each in models.items()]
+    head = ["Texts a second"] + [
+        f"{_short(model) + ', ' if workload == 'mixed' else ''}{workload}: {run['texts']} of {run['mean_tokens']:.0f} tokens"
+        for model, workloads in models.items()
+        for workload, run in workloads.items()
+    ]
+    rates = [
+        [name, *(_spread(run["rates"][name]) if name in run["rates"] else "" for run in runs)]
+        for name in runs[0]["rates"]
+    ]
+    versions = {
+        name.partition(",")[0]: version for name, version in found["versions"].items() if name != USUAL_LOOP
+    }
+    peaks = _spread([rate / 1e9 for run in runs for rate in run["peak_rates"]])
+    return [
+        _table(
+            ["On the mix, through Redis", *names, "Target"], [each for each in targets if any(each[1:-1])]
+        ),
+        _table(head, rates),
+        f"Median (least to most) of {len(runs[0]['rates'][REDIS])} rounds. The limit is {peaks} billion operations "
+        f"a second. Peers: {', '.join(f'{name} {version}' for name, version in versions.items())}.",
+    ]
+
+
+def _around_the_model(results):
     rows = []
 
-    def row(figure, value, form, target, least=None, most=None):
-        met = value >= least if most is None else value <= most
-        rows.append([figure, form.format(value), target, "yes" if met else "**no**"])
-
-    if "throughput" in results:
-        models = results["throughput"]["models"]
-        first = models[results["model"]]
-        mix, rates = first["mixed"], first["mixed"]["rates"]
-        peer = _fastest_peer(rates)
-        row(f"float32 against the fastest peer ({peer})", _ratio(rates, REDIS, peer), "{:.2f}x", "1.4x", 1.4)
-        lead, where = min(
-            (_ratio(run["rates"], REDIS, _fastest_peer(run["rates"])), f"{_short(model)}, {workload}")
-            for model, runs in models.items()
-            for workload, run in runs.items()
+    def by_broker(figure, values, form, least=None, most=None):
+        measured = "; ".join(
+            f"{_BROKERS[kind]} {_judged(value, form, least, most)}" for kind, value in values.items()
         )
-        row(f"the same, at its least on any workload and model ({where})", lead, "{:.2f}x", "1x", 1)
-        if USUAL_LOOP in rates:
-            row("float32 against the usual loop", _ratio(rates, REDIS, USUAL_LOOP), "{:.1f}x", "4x", 4)
-        if KAFKA in rates:
-            row("through Kafka against through Redis", _ratio(rates, KAFKA, REDIS), "{:.2f}", "0.9", 0.9)
-        row("float32 against the limit", _ratio(rates, REDIS, LIMIT), "{:.2f}", "0.7", 0.7)
-        row("int8 against the fastest float32 peer", _ratio(rates, INT8, peer), "{:.2f}x", "2.5x", 2.5)
-        row("int8 against float32, mean cosine", mix["int8"]["mean"], "{:.4f}", "0.997", 0.997)
-        row("int8 against float32, worst cosine", mix["int8"]["worst"], "{:.4f}", "0.97", 0.97)
-        row("int8 alone against batched, worst cosine", mix["int8"]["alone"], "{:.6f}", "0.9999", 0.9999)
-        row("padding, of computed tokens", mix["padding"], "{:.1%}", "under 3%", most=0.03)
-    for kind, found in results.get("latency", {}).items():
-        extra = found["lone_ms"] - found["bare_ms"]
-        row(f"a lone query, beyond the bare pass, {_BROKERS[kind]}", extra, "{:.1f} ms", "under 5 ms", most=5)
-    for kind, rates in results.get("overhead", {}).get("rates", {}).items():
-        figure = f"messages a second with a constant for the model, {_BROKERS[kind]}"
-        row(figure, median(rates), "{:,.0f}", "10,000", 10_000)
-    for kind, rates in results.get("unchanged", {}).get("rates", {}).items():
-        figure = f"`--skip-unchanged` when 90% change nothing, {_BROKERS[kind]}"
-        row(figure, _ratio(rates, "with", "without"), "{:.1f}x", "5x", 5)
+        rows.append([figure, measured, f"under {form.format(most)}" if most else form.format(least)])
+
+    if found := results.get("footprint"):
+        seconds = {name: run["start_seconds"] for name, run in found.items()}
+        first = _judged(_ratio(seconds, FIRST_START, REFERENCE), "{:.2f}x", most=1.5)
+        rows.append([f"first start, against that of {REFERENCE}", first, "under 1.50x"])
+        starts = (
+            f"{name}: {median(run['start_seconds']):.1f} s, {run['peak_mib'] or 0:.0f} MiB"
+            for name, run in found.items()
+        )
+        rows.append(["time to the first vector, and peak memory", "; ".join(starts), ""])
+    if found := results.get("latency"):
+        brokers, long = found["brokers"], found["long_text"]
+        bare = median(run["bare_ms"] for run in brokers.values())
+        extra = {kind: run["lone_ms"] - run["bare_ms"] for kind, run in brokers.items()}
+        by_broker(f"a lone query, beyond its bare pass of {bare:.1f} ms", extra, "{:.1f} ms", most=5)
+        passes = "{all_cores_ms:.0f} ms; {one_core_ms:.0f} ms on one core".format(**long)
+        rows.append([f"the bare pass of a lone text of {long['tokens']} tokens", passes, ""])
+    if found := results.get("overhead"):
+        rates = {kind: median(each) for kind, each in found["rates"].items()}
+        by_broker("messages a second, with a constant for the model", rates, "{:,.0f}", 10_000)
+    if found := results.get("unchanged"):
+        gains = {kind: _ratio(rates, "with", "without") for kind, rates in found["rates"].items()}
+        by_broker("`--skip-unchanged`, when 90% change nothing", gains, "{:.1f}x", 5)
     return rows
 
 
-def _throughput(found):
-    blocks = ["### Texts a second", "Median (least to most) of the rounds, and each peer's best batch size."]
-    errors = []
-    for model, runs in found["models"].items():
-        head = [_short(model)]
-        for workload, run in runs.items():
-            rounds = len(run["rates"][REDIS])
-            head.append(f"{workload}: {rounds} x {run['texts']} texts of {run['mean_tokens']:.0f} tokens")
-            errors += run["errors"].values()
-        rows = [[name, *(_cell(run, name) for run in runs.values())] for name in runs["mixed"]["rates"]]
-        cosines = ("{mean:.4f}, {worst:.4f}".format(**run["int8"]) for run in runs.values())
-        blocks.append(_table(head, [*rows, ["int8's mean and worst cosine", *cosines]]))
-    products = [
-        rate for runs in found["models"].values() for run in runs.values() for rate in run["product_rates"]
-    ]
-    versions = dict.fromkeys(
-        f"{name.partition(',')[0]} {version}"
-        for name, version in found["versions"].items()
-        if name != USUAL_LOOP
-    )
-    blocks.append(
-        f"Peers: {', '.join(versions)}. No float32 vector was further from the reference than a relative "
-        f"{max(errors):.0e}. The fastest matrix product ({found['library']}) ran at "
-        f"{_spread([rate / 1e9 for rate in products])} GFLOP/s."
-    )
-    return blocks
-
-
-def _cell(run, name):
-    if name not in run["rates"]:
-        return ""
-    size = run["sizes"].get(name)
-    unit = " tokens" if name == "fastembed" else ""
-    return _spread(run["rates"][name]) + (f", batch {size}{unit}" if size else "")
-
-
-def _latency(found):
-    rows = []
-    for kind, run in found.items():
-        lone = f"a lone query (bare pass {run['bare_ms']:.1f} ms; one broker hop {run['hop_ms']:.1f} ms)"
-        rows.append([_BROKERS[kind], lone, f"{run['lone_ms']:.1f}", ""])
-        for load in run["loads"]:
-            offered = (
-                f"the mix at {load['rate']:.0f} a second ({load['rate'] / run['capacity']:.0%} of capacity)"
-            )
-            rows.append([_BROKERS[kind], offered, f"{load['median_ms']:.1f}", f"{load['p99_ms']:.0f}"])
-    return [
-        "### Latency, send to receive",
-        _table(["Broker", "Load", "Median, ms", "99th percentile, ms"], rows),
-    ]
-
-
-def _overhead(found):
-    rows = [[_BROKERS[kind], _spread(rates)] for kind, rates in found["rates"].items()]
-    head = ["Broker", f"Messages a second, in backlogs of {found['messages']:,}"]
-    return ["### With a constant for the model", _table(head, rows)]
-
-
-def _unchanged(found):
-    rows = [
-        [_BROKERS[kind], _spread(rates["with"]), _spread(rates["without"])]
-        for kind, rates in found["rates"].items()
-    ]
-    head = [f"Backlogs of {found['updates']}", "A second, with `--skip-unchanged`", "Without"]
-    return ["### Updates, 90% of which change nothing", _table(head, rows)]
-
-
-def _footprint(found):
-    rows = [
-        [name, f"{run['start_seconds']:.1f}", f"{run['peak_mib']:.0f}" if run["peak_mib"] else ""]
-        for name, run in found.items()
-    ]
-    return ["### Start-up and memory", _table(["", "Seconds to the first vector", "Peak memory, MiB"], rows)]
-
-
 def _profile(found):
-    def shares(part, title):
-        names = next(iter(found.values()))[part]
-        rows = [[name, *(f"{run[part][name]:.0%}" for run in found.values())] for name in names]
-        return _table([title, *found], rows)
+    def cell(kernel):
+        return f"{kernel['share']:.0%}" + (f" ({kernel['of_limit']:.2f})" if "of_limit" in kernel else "")
 
-    return ["### Profile", shares("threads", "Of all cores' time"), shares("operators", "Of a forward pass")]
+    kernels = list(next(iter(found.values()))["kernels"])
+    rows = [
+        [dtype, *map(cell, run["kernels"].values()), f"{run['lanes']:.0%}"] for dtype, run in found.items()
+    ]
+    return [_table(["Share of a pass (rate against the limit)", *kernels, "lanes' share of the cores"], rows)]
 
 
-_SECTIONS = {
-    "throughput": _throughput,
-    "latency": _latency,
-    "overhead": _overhead,
-    "unchanged": _unchanged,
-    "footprint": _footprint,
-    "profile": _profile,
-}
+def _judged(value, form, least=None, most=None):
+    met = value <= most if most else value >= least
+    return form.format(value) if met else f"**{form.format(value)}, short**"
 
 
 def _fastest_peer(rates):
-    return max((name for name in rates if name in KINDS), key=lambda name: median(rates[name]))
+    peers = [name for name in rates if name in KINDS and KINDS[name].dtype == "float32"]
+    return min(peers, key=lambda name: _ratio(rates, REDIS, name))
 
 
 def _ratio(rates, ours, theirs):
-    return median(rates[ours]) / median(rates[theirs])
+    """The median of each round's ratio, since the machine's speed drifts. None if either did not run."""
+    if ours not in rates or theirs not in rates:
+        return None
+    return median(a / b for a, b in zip(rates[ours], rates[theirs], strict=True))
 
 
 def _spread(values):

@@ -15,11 +15,12 @@ import sys
 import tempfile
 import time
 from dataclasses import dataclass, field
-from importlib import import_module, metadata
+from importlib import import_module
 from pathlib import Path
 
 from benchmarks.corpus import read_corpus
 from benchmarks.peers import KINDS, REFERENCE, python_of
+from embedstream.engine.backends.native.kernels import load_kernels
 from embedstream.engine.cores import usable_cores
 from embedstream.settings import DEFAULT_MODEL, ModelSettings
 
@@ -85,6 +86,7 @@ def _measure(arguments, saved):
         servers = _start_servers(stack, arguments.kafka)
         bench = Bench(corpus, arguments.models, peers, arguments.rounds, arguments.scale, cores, *servers)
         results = {"machine": _describe_machine(cores), "model": bench.models[0]}
+        results["instruction_set"] = load_kernels().instruction_set
         results["corpus"] = arguments.corpus_name or ("a corpus" if arguments.corpus else "generated texts")
         for section in arguments.sections:
             results[section] = import_module(f"benchmarks.{section}").measure(bench)
@@ -116,10 +118,8 @@ def _describe_machine(cores):
     cpu = platform.processor() or platform.machine()
     with contextlib.suppress(OSError, KeyError):
         facts = dict(re.findall(r"^(.+?)\s*: (.*)$", Path("/proc/cpuinfo").read_text(), re.M))
-        cpu = f"{facts['model name']} (family {facts['cpu family']}"
-        cpu += ", VNNI)" if "_vnni" in facts["flags"] else ", no VNNI)"
-    versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("onnxruntime", "torch"))
-    return f"{cores} cores of {cpu}; Python {platform.python_version()}, {versions}"
+        cpu = f"{facts['model name']} (family {facts['cpu family']})"
+    return f"{cores} cores of {cpu}; Python {platform.python_version()}"
 
 
 def _parse():
@@ -128,7 +128,7 @@ def _parse():
     add("corpus", nargs="?", type=Path, help="folder of mixed.jsonl, queries.jsonl and passages.jsonl")
     add("--corpus-name", help="what the report calls those texts")
     add("--sections", nargs="+", choices=SECTIONS, default=SECTIONS)
-    add("--models", nargs="+", default=MODELS, help="BERT-like and normalized; the first has the targets")
+    add("--models", nargs="+", default=MODELS, help="normalized, and for the native backend")
     add("--peers", nargs="*", choices=KINDS, default=list(KINDS), help=f"{REFERENCE} always runs")
     add("--rounds", type=int, default=5)
     add("--scale", type=float, default=1, help="multiplies the number of texts, as far as the corpus goes")

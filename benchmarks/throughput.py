@@ -6,31 +6,32 @@ from collections import defaultdict
 import numpy as np
 
 from benchmarks.corpus import WORKLOADS, deal
-from benchmarks.limit import ProductRate, operations
-from benchmarks.names import INT8, KAFKA, LIMIT, REDIS, TORCH
-from benchmarks.peers import REFERENCE, USUAL_LOOP, Peer, describe_for_peers
+from benchmarks.limit import operations, peak_rate
+from benchmarks.names import FLOAT32, INT8, KAFKA, LIMIT, REDIS
+from benchmarks.peers import CTRANSLATE2, CTRANSLATE2_INT8, REFERENCE, USUAL_LOOP, Peer, describe_for_peers
 from benchmarks.workers import WholeWorker
-from embedstream.engine.backends import load_backend
-from embedstream.engine.backends.onnx_backend import cosines
+from embedstream.engine.backends.accuracy import cosines, worst_error
+from embedstream.engine.backends.native.families import recognize
 from embedstream.model import load_model
 from embedstream.settings import ModelSettings
 
 # The most texts in a round. A further model is taken to be several times as large as the first.
 _FIRST_MODEL_TEXTS = {"mixed": 400, "queries": 240, "passages": 48}
-_FURTHER_MODEL_TEXTS = {"mixed": 48, "queries": 64, "passages": 10}
-_FURTHER_MODEL_ROUNDS = 3
-_ONLY_ON_THE_MIX = (USUAL_LOOP, TORCH)
+_FURTHER_MODEL_TEXTS = {"mixed": 160, "queries": 160, "passages": 32}
+# They are far behind, and would take most of the run's time on a large model.
+_ONLY_ON_THE_FIRST_MODEL = (USUAL_LOOP, "Infinity, torch", "Infinity, ONNX")
+_ONLY_ON_THE_MIX = (USUAL_LOOP, FLOAT32, KAFKA)
+_IN_INT8 = (INT8, CTRANSLATE2_INT8)
 # A shared machine's speed drifts within seconds, so those whose ratios matter most take adjacent turns.
-_FIRST_TURNS = (KAFKA, REDIS, "fastembed", INT8, "Infinity, ONNX")
+_FIRST_TURNS = (INT8, CTRANSLATE2_INT8, FLOAT32, CTRANSLATE2, REDIS, "fastembed", KAFKA)
 _MOST_RELATIVE_ERROR = 1e-3
 
 
 def measure(bench):
-    product_rate = ProductRate(bench.cores)
-    results = {"library": product_rate.library, "models": {}}
+    results = {"models": {}}
     for index, name in enumerate(bench.models):
         with contextlib.ExitStack() as stack:
-            contest = Contest(bench, name, index == 0, product_rate, stack)
+            contest = Contest(bench, name, index == 0, stack)
             results["models"][name] = {workload: contest.run(workload) for workload in WORKLOADS}
             results.setdefault("versions", {peer.name: peer.version for peer in contest.peers})
     return results
@@ -39,81 +40,79 @@ def measure(bench):
 class Contest:
     """One model's contenders, all loaded, and idle but for the one whose turn it is."""
 
-    def __init__(self, bench, name, first, product_rate, stack):
-        self._bench, self._product_rate = bench, product_rate
+    def __init__(self, bench, name, first, stack):
+        self._bench, self._first = bench, first
         self._model = load_model(ModelSettings(model=name))
-        self._rounds = bench.rounds if first else min(bench.rounds, _FURTHER_MODEL_ROUNDS)
-        self._most_texts = _FIRST_MODEL_TEXTS if first else _FURTHER_MODEL_TEXTS
 
         def keep(contender):
             return stack.enter_context(contextlib.closing(contender))
 
         bench.say(f"Starting the contenders for {name}")
-        described = describe_for_peers(self._model)
-        self.peers = [keep(Peer(peer, described)) for peer in bench.peers if first or peer != USUAL_LOOP]
-        self._workers = {REDIS: keep(WholeWorker(bench.redis, name))}
+        described = describe_for_peers(self._model, bench)
+        peers = [peer for peer in bench.peers if first or peer not in _ONLY_ON_THE_FIRST_MODEL]
+        self.peers = [keep(Peer(peer, described)) for peer in peers]
+        self._workers = {
+            label: keep(WholeWorker(bench.redis, name, *flags))
+            for label, flags in {
+                REDIS: [],
+                INT8: ["--dtype", "int8"],
+                FLOAT32: ["--dtype", "float32"],
+            }.items()
+        }
         if first and bench.kafka:
             self._workers[KAFKA] = keep(WholeWorker(bench.kafka, name))
-        self._workers[INT8] = keep(WholeWorker(bench.redis, name, "--dtype", "int8"))
-        if first:
-            self._workers[TORCH] = keep(WholeWorker(bench.redis, name, "--backend", "torch"))
-        self._int8 = load_backend(ModelSettings(model=name, dtype="int8"))[1] if first else None
+        self._dtype = self._workers[REDIS].started["dtype"]
         for peer in self.peers:
             peer.embed(["Waits until it has loaded."])
 
     def run(self, workload):
-        bench = self._bench
-        parts = deal(bench.corpus[workload], self._rounds, bench.scaled(self._most_texts[workload]))
+        bench, most_texts = self._bench, _FIRST_MODEL_TEXTS if self._first else _FURTHER_MODEL_TEXTS
+        parts = deal(bench.corpus[workload], bench.rounds, bench.scaled(most_texts[workload]))
         everyone = self._workers | {peer.name: peer for peer in self.peers}
         names = [name for name in everyone if workload == "mixed" or name not in _ONLY_ON_THE_MIX]
         turns = [name for name in dict.fromkeys([*_FIRST_TURNS, *names]) if name in names]
         for peer in self.peers:
             if peer.name in names:
-                peer.tune(parts[0])
+                peer.tune(parts[0] if self._first else parts[0][::2])
                 bench.say(f"{workload}: {peer.name} is fastest at size {peer.size}")
 
-        rates, vectors, product_rates = {name: [] for name in [*names, LIMIT]}, defaultdict(list), []
-        tokens_before = self._workers[REDIS].tokens()
+        rates, vectors, peaks, tokens = {name: [] for name in [*names, LIMIT]}, defaultdict(list), [], 0
         for number, texts in enumerate(parts):
             for name in reversed(turns) if number % 2 else turns:
+                before = peak_rate(self._dtype, bench.cores) if name == REDIS else None
                 seconds, found = everyone[name].embed(texts)
                 rates[name].append(len(texts) / seconds)
                 vectors[name].append(found)
-                if name == REDIS:
-                    product_rates.append(self._product_rate.measure())
-            rates[LIMIT].append(len(texts) * product_rates[-1] / operations(self._model, texts))
-            bench.say(f"{workload}: " + "; ".join(f"{name} {each[-1]:.0f}" for name, each in rates.items()))
-        computed, padding = self._workers[REDIS].tokens() - tokens_before
+                if before:
+                    peaks.append((before + peak_rate(self._dtype, bench.cores)) / 2)
+            lengths = [len(each.ids) for each in self._model.tokenizer.encode(texts, [""] * len(texts))]
+            needed = sum(operations(recognize(self._model.config), lengths).values())
+            rates[LIMIT].append(len(texts) * peaks[-1] / needed)
+            tokens += sum(lengths)
+            bench.say(f"{workload}: " + "; ".join(f"{name} {each[-1]:.1f}" for name, each in rates.items()))
 
         joined = {name: np.concatenate(each) for name, each in vectors.items()}
+        close = {name: cosines(joined[name], joined[REFERENCE]) for name in _IN_INT8 if name in joined}
         return {
             "texts": len(parts[0]),
-            "mean_tokens": (computed - padding) / len(joined[REDIS]),
+            "mean_tokens": tokens / len(joined[REDIS]),
+            "dtype": self._dtype,
             "rates": rates,
-            "product_rates": product_rates,
+            "peak_rates": peaks,
             "sizes": {peer.name: peer.size for peer in self.peers if peer.name in names},
-            "padding": padding / computed,
             "errors": _check(joined),
-            "int8": self._int8_accuracy(parts[0], joined),
+            "cosines": {
+                name: {"mean": float(c.mean()), "worst": float(c.min())} for name, c in close.items()
+            },
         }
-
-    def _int8_accuracy(self, texts, vectors):
-        close = cosines(vectors[INT8], vectors[REDIS])
-        accuracy = {"mean": float(close.mean()), "worst": float(close.min())}
-        if self._int8:
-            batch = self._model.tokenizer.encode(texts, [self._model.prompt_for(None)] * len(texts))
-            alone = np.concatenate([self._int8.forward([tokens]) for tokens in batch])
-            accuracy["alone"] = float(cosines(alone, vectors[INT8][: len(texts)]).min())
-        return accuracy
 
 
 def _check(vectors):
-    """Each float32 contender's worst relative error. A rate with wrong vectors would mean nothing."""
-    reference, errors = vectors[REFERENCE], {}
-    for name in vectors.keys() - {INT8, REFERENCE}:
-        off = np.linalg.norm(vectors[name] - reference, axis=1) / np.linalg.norm(reference, axis=1)
-        errors[name] = float(off.max())
-        if not errors[name] <= _MOST_RELATIVE_ERROR:
+    """The worst relative error of each contender but int8. A rate with wrong vectors would mean nothing."""
+    errors = {}
+    for name in vectors.keys() - {*_IN_INT8, REFERENCE}:
+        errors[name] = worst_error(vectors[name], vectors[REFERENCE])
+        if errors[name] > _MOST_RELATIVE_ERROR:
             raise SystemExit(
                 f"The vectors of {name} are off from those of {REFERENCE} by {errors[name]:.1e}."
             )

@@ -26,6 +26,7 @@ class WholeWorker:
         self.process = self._worker.process
         try:
             self._worker.until(lambda: self._worker.events("started"), _START_SECONDS)
+            self.started = self._worker.started()
             self.start_seconds = self.link.receive(1)[0][0] - started
             self.link.send(self.numbered(PROBE_TEXTS[1:]))
             self.link.receive(len(PROBE_TEXTS) - 1)
@@ -57,11 +58,6 @@ class WholeWorker:
             elapsed, done = time.perf_counter() - started, len(documents) - left
             time.sleep(min(max(elapsed * left / done / 3, 0.003), 0.1) if done > 0 else 0.02)
         return time.perf_counter() - started
-
-    def tokens(self):
-        """Computed so far, and how many of them were padding."""
-        names = ("embedstream_computed_tokens_total", "embedstream_padding_tokens_total")
-        return np.array([self._worker.metric(name) for name in names])
 
     def close(self):
         self._worker.kill()

@@ -111,7 +111,8 @@ class Service:
         log.info(
             "Embedding %(input)s into %(output)s at %(broker)s, as group %(group)s, %(delivery)s. Model "
             "%(model)s: %(dimensions)d dimensions, up to %(max_tokens)d tokens, fingerprint %(fingerprint)s. "
-            "Backend %(backend)s on %(device)s in %(dtype)s, %(lanes)d x %(max_batch_tokens)d tokens a pass.",
+            "Backend %(backend)s on %(device)s in %(dtype)s, %(lanes)d x %(max_batch_tokens)d tokens a pass."
+            + (" %(missing)s" if info.missing else ""),
             fields,
             extra={"fields": {"event": "started", **fields}},
         )

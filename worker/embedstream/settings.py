@@ -76,14 +76,14 @@ class ModelSettings:
 
     model: str = setting(DEFAULT_MODEL, "Hub id or folder", names=("model", "model-id"))
     revision: str | None = setting(None, "Branch, tag or commit on the hub", default="main")
-    backend: Literal["auto", "torch", "onnx"] = setting(
+    backend: Literal["auto", "native", "torch", "onnx"] = setting(
         "auto", "auto is the fastest installed runtime that gives the model's own vectors"
     )
     onnx_file: str | None = setting(None, "ONNX file within the model", default="the float32 graph")
     trust_remote_code: bool = setting(False, "Run Python code that comes with the model")
     device: str = setting("auto", "cpu or cuda[:N]; auto is cuda where there is one")
-    dtype: Literal["auto", "float32", "bfloat16", "float16", "int8"] = setting(
-        "auto", "Type to compute in; auto is float32 on CPU"
+    dtype: Literal["auto", "float32", "bfloat16", "float16", "int16", "int8"] = setting(
+        "auto", "Type to compute in; on a CPU, auto is the fastest that is within 1e-3 of float32"
     )
     pooling: str | None = setting(
         None, "mean, cls, last-token, max, mean-sqrt-len or weighted-mean", default="the model's"
@@ -105,7 +105,9 @@ class ModelSettings:
     )
     cores: int | None = setting(None, "CPU cores to use", default="the container's quota", minimum=1)
     cache_dir: str | None = setting(
-        None, "Folder for ONNX exports and int8 weights", default="embedstream/ in the hub's cache"
+        None,
+        "Folder for tokenizers, probe vectors and ONNX exports",
+        default="embedstream/ in the hub's cache",
     )
 
 

@@ -99,7 +99,8 @@ class Checks:
 
         if not isinstance(device_fault, EmbedstreamError):
             lanes = counted(info.lanes, "lane")
-            self._line("ok", "device", f"{info.device}, with {info.backend} in {info.dtype}, on {lanes}")
+            runtime = f"{info.device}, with {info.backend} in {info.dtype}, on {lanes}"
+            self._line("warn" if info.missing else "ok", "device", f"{runtime}\n{info.missing}".strip())
         elif str(device_fault) == str(engine):
             self._skip("device", because="the model")
         else:

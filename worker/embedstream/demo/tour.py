@@ -49,6 +49,8 @@ class Tour:
         self.step("Model", "{model}, {dimensions} dimensions".format_map(started))
         lanes = counted(started["lanes"], "lane")
         self.step("Worker", "{backend} on {device} in {dtype}, ".format_map(started) + lanes)
+        if started["missing"]:
+            self.step("Note", started["missing"])
 
         dead_letters = self._wait_for(len(rows), "Embedding")
         seconds = time.monotonic() - self._worker.started_at

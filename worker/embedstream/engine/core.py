@@ -51,6 +51,7 @@ class Engine:
             dtype=backend.dtype,
             lanes=backend.lanes,
             max_batch_tokens=self._guard.budget,
+            missing=backend.missing,
         )
 
         self._batcher: Batcher[Piece] = Batcher(self._guard.budget, self._guard.pads, backend.lanes)

@@ -164,6 +164,8 @@ class Guard:
             return _Attempt(Result.GOOD, np.ascontiguousarray(vectors, dtype=np.float32))
         except (OutOfMemory, MemoryError):
             return _Attempt(Result.OUT_OF_MEMORY, fault="too little memory")
+        except EngineError:  # the backend knows that the text is not to blame
+            raise
         except Exception as error:
             return _failed(error)
         finally:

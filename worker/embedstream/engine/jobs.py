@@ -44,3 +44,4 @@ class EngineInfo:
     dtype: str
     lanes: int
     max_batch_tokens: int
+    missing: str  # see Backend

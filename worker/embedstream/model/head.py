@@ -19,7 +19,7 @@ POOLING_MODES = ("cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "
 
 
 class Arrays:
-    """NumPy. The torch backend overrides all of it."""
+    """NumPy. A backend overrides what it does another way."""
 
     xp: Any = np
 
@@ -34,6 +34,9 @@ class Arrays:
         for index, (start, count) in enumerate(zip(first.tolist(), counts.tolist(), strict=True)):
             operation.reduce(rows[start : start + count], axis=0, out=reduced[index])
         return reduced
+
+    def linear(self, x: Array, weight: Array) -> Array:
+        return x @ weight.T
 
     def erf(self, values: Array) -> Array:
         return np.vectorize(math.erf, otypes=[np.float32])(values)
@@ -71,10 +74,10 @@ class Step:
             x = x - x.mean(-1)[:, None]
             deviation = arrays.xp.sqrt((x * x).mean(-1) + 1e-5)[:, None]
             return x / deviation * weights["norm.weight"] + weights["norm.bias"]
-        y = x @ weights["linear.weight"].T + weights.get("linear.bias", 0)
+        y = arrays.linear(x, weights["linear.weight"]) + weights.get("linear.bias", 0)
         y = ACTIVATIONS[self.activation](y, arrays)
         if self.residual:
-            y = y + (x @ weights["residual.weight"].T if "residual.weight" in weights else x)
+            y = y + (arrays.linear(x, weights["residual.weight"]) if "residual.weight" in weights else x)
         return y
 
 

@@ -1,5 +1,6 @@
 """A model's small files, read and combined with the settings. Weights wait until a backend asks."""
 
+import operator
 import posixpath
 from functools import cached_property
 from pathlib import Path
@@ -18,8 +19,8 @@ from embedstream.model.json_files import read_json
 from embedstream.model.layout import read_layout, read_steps
 from embedstream.model.onnx_files import OnnxFiles, choose_graph, fetch_graph
 from embedstream.model.tokenizer import Tokenizer
-from embedstream.model.tokenizer_source import load_tokenizer_source
-from embedstream.model.weights import FLOAT_TYPES, find_checkpoint, read_tensors, shards_of
+from embedstream.model.tokenizer_source import Caller, load_tokenizer_source
+from embedstream.model.weights import FLOAT_TYPES, Tensor, find_checkpoint, read_tensors, shards_of
 from embedstream.settings import ModelSettings
 
 _POOLING_FLAGS = dict(
@@ -28,7 +29,7 @@ _POOLING_FLAGS = dict(
 
 
 class Model:
-    def __init__(self, settings: ModelSettings) -> None:
+    def __init__(self, settings: ModelSettings, call: Caller) -> None:
         self.name = settings.model
         self.cache_dir = cache_folder(settings)
         self._settings = settings
@@ -56,6 +57,7 @@ class Model:
             files,
             layout.folder,
             self._cache,
+            call,
             lower_case=layout.lower_case,
             rows=self.architecture.vocabulary_size,
             trust_remote_code=settings.trust_remote_code,
@@ -115,6 +117,11 @@ class Model:
                 "Start again, so that they get their own fingerprint."
             )
         return self._files.root / self._layout.folder
+
+    def read_checkpoint(self) -> list[tuple[str, Tensor]]:
+        """Every tensor by its name, from the same files that the fingerprint was taken of."""
+        self.fetch_torch()
+        return [named for shard in self._shards() for named in read_tensors(self._files, shard).items()]
 
     def fetch_onnx(self) -> OnnxFiles:
         """Download and check the model's own graph, `--onnx-file` or the float32 one, with its data."""
@@ -222,8 +229,8 @@ class Model:
         return (*steps, *([Step("cut", kept)] if kept < width else []))
 
 
-def load_model(settings: ModelSettings) -> Model:
-    return Model(settings)
+def load_model(settings: ModelSettings, call: Caller = operator.call) -> Model:
+    return Model(settings, call)
 
 
 def _pooling_modes(flag: str | None) -> tuple[str, ...]:

@@ -7,6 +7,7 @@ import hashlib
 import importlib.metadata
 import json
 import posixpath
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -16,6 +17,9 @@ from embedstream.errors import ModelError
 from embedstream.model.cache import Cache, digest_of
 from embedstream.model.files import Files, first_line
 from embedstream.model.json_files import read_json
+
+# Calls a function that imports transformers, with its arguments: here, or in another process.
+Caller = Callable[..., Any]
 
 _CACHE_FORMAT = 1
 _OPTION_FILES = ("config.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
@@ -51,7 +55,14 @@ class TokenizerSource:
 
 
 def load_tokenizer_source(
-    files: Files, folder: str, cache: Cache, *, lower_case: bool, rows: int | None, trust_remote_code: bool
+    files: Files,
+    folder: str,
+    cache: Cache,
+    call: Caller,
+    *,
+    lower_case: bool,
+    rows: int | None,
+    trust_remote_code: bool,
 ) -> TokenizerSource:
     """`rows` is how many tokens the model has embeddings for."""
     names = _file_names(files, folder, trust_remote_code)
@@ -65,9 +76,15 @@ def load_tokenizer_source(
         # Untrusted, transformers would quietly use its own class of the same name.
         if name.endswith("tokenizer_config.json") and options.get("auto_map") and not trust_remote_code:
             raise needs_trust(files.model)
-    source = _describe(files, _build(files, folder, trust_remote_code), lower_case, rows)
+    source: TokenizerSource = call(_make_source, files, folder, lower_case, rows, trust_remote_code)
     cache.put("tokenizers", key, asdict(source))
     return source
+
+
+def _make_source(
+    files: Files, folder: str, lower_case: bool, rows: int | None, trust_remote_code: bool
+) -> TokenizerSource:
+    return _describe(files, _build(files, folder, trust_remote_code), lower_case, rows)
 
 
 def _file_names(files: Files, folder: str, trust_remote_code: bool) -> list[str]:

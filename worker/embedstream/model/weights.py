@@ -31,6 +31,7 @@ class Tensor:
     data: NDArray[np.uint8]  # mapped from the file, not read
 
     def as_float32(self) -> NDArray[np.float32]:
+        """A copy."""
         if self.dtype == "BF16":
             return (self.data.view("<u2").astype(np.uint32) << 16).view(np.float32).reshape(self.shape)
         values = self.data.view({"F64": "<f8", "F32": "<f4", "F16": "<f2"}[self.dtype])

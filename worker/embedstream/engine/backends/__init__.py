@@ -4,9 +4,13 @@ import ctypes
 import logging
 import os
 import sys
+from collections.abc import Callable
+from functools import partial
 from importlib.util import find_spec
+from typing import Any
 
 from embedstream.engine.backends.base import Backend
+from embedstream.engine.backends.child import Child, ChildFailed
 from embedstream.errors import ModelError, SettingsError
 from embedstream.model import Model, load_model
 from embedstream.settings import ModelSettings
@@ -24,19 +28,83 @@ _MOST_EXPORTED_BYTES = 2_500_000_000
 
 def load_backend(settings: ModelSettings) -> tuple[Model, Backend, str]:
     """The model, its loaded runtime, and the fingerprint of the vectors that they give."""
-    int8 = settings.dtype == "int8"
-    if int8 and (settings.backend == "torch" or settings.device.startswith("cuda")):
+    _check_settings(settings)
+    if not _native_is_wanted(settings):
+        return _load_library(load_model(settings), settings)
+
+    from embedstream.engine.backends.native.backend import NativeBackend
+    from embedstream.engine.backends.native.errors import Declined, NoKernels
+
+    with Child() as child:
+        call = partial(_call_apart, child)
+        model = load_model(settings, call)
+        try:
+            if not model.has_torch_weights:
+                raise Declined("it has only ONNX weights")
+            return model, NativeBackend(model, settings, call), model.fingerprint()
+        except Declined as error:
+            declined = error.with_traceback(None)
+    why = f"The native backend cannot run {model.name}: {declined}."
+    if settings.backend == "native" or settings.dtype == "int16":
+        flag = "--backend native" if settings.backend == "native" else "--dtype int16"
+        raise ModelError(f"{why}\nLeave out {flag}, to have another runtime run it.")
+    lacks_kernels = isinstance(declined, NoKernels)
+    log.log(logging.WARNING if lacks_kernels else logging.INFO, "%s", why)
+    model, backend, fingerprint = _load_library(model, settings)
+    if lacks_kernels:
+        backend.missing = f"The native backend would be faster, but {declined}."
+    return model, backend, fingerprint
+
+
+def _check_settings(settings: ModelSettings) -> None:
+    backend, dtype, cuda = settings.backend, settings.dtype, settings.device.startswith("cuda")
+    if dtype == "int8" and (backend == "torch" or cuda):
         raise SettingsError(
-            "--dtype int8 runs in ONNX Runtime, on the CPU.\n"
+            "--dtype int8 runs on the CPU, in the native backend or ONNX Runtime.\n"
             "Leave out --backend torch and --device cuda, or give --dtype bfloat16."
         )
-    model = load_model(settings)
+    if backend != "native" and dtype != "int16":
+        return
+    clashes = {
+        f"--backend {backend}": backend not in ("auto", "native"),
+        f"--dtype {dtype}": dtype in ("float16", "bfloat16"),
+        f"--device {settings.device}": cuda,
+        "--onnx-file": settings.onnx_file,
+    }
+    if clash := next((flag for flag, clashing in clashes.items() if clashing), None):
+        asked = "--backend native" if backend == "native" else "--dtype int16"
+        raise SettingsError(
+            f"{asked} cannot be used with {clash}. The native backend runs a checkpoint on the CPU, in "
+            "int16, int8 or float32.\nLeave out one of the two."
+        )
+
+
+def _native_is_wanted(settings: ModelSettings) -> bool:
+    if settings.backend == "native" or settings.dtype == "int16":
+        return True
+    if settings.backend != "auto" or settings.onnx_file or settings.dtype in ("float16", "bfloat16"):
+        return False
+    return settings.dtype == "int8" or not _runs_on_gpu(settings)
+
+
+def _call_apart(child: Child, function: Callable[..., Any], *arguments: Any) -> Any:
+    """Keeps torch out of this process, unless it is here already or no other process can do the work."""
+    if "torch" not in sys.modules:
+        try:
+            return child.call(function, *arguments)
+        except ChildFailed as error:
+            log.warning("Importing transformers in the worker, since a child process failed: %s.", error)
+    return function(*arguments)
+
+
+def _load_library(model: Model, settings: ModelSettings) -> tuple[Model, Backend, str]:
+    """torch or ONNX Runtime."""
     if settings.backend == "torch":
         return _load_torch(model, settings)
     own_graph = bool(
         settings.onnx_file or not model.has_torch_weights or (settings.backend == "onnx" and model.onnx_files)
     )
-    if own_graph or int8 or settings.backend == "onnx":
+    if own_graph or settings.dtype == "int8" or settings.backend == "onnx":
         return _load_onnx(model, settings, own_graph)
     if _export_is_faster(model, settings):
         from embedstream.engine.backends.onnx_cache import NotMade
@@ -71,9 +139,7 @@ def _load_onnx(
 def _export_is_faster(model: Model, settings: ModelSettings) -> bool:
     if settings.dtype not in ("auto", "float32") or settings.trust_remote_code or _missing_packages():
         return False
-    if model.max_tokens > _MOST_EXPORTED_TOKENS or settings.device.startswith("cuda"):
-        return False
-    if settings.device == "auto" and _driver_sees_gpu() and _torch_sees_gpu():
+    if model.max_tokens > _MOST_EXPORTED_TOKENS or _runs_on_gpu(settings):
         return False
     _ = model.head  # a model that does not say how to pool is refused before its weights are downloaded
     folder = model.fetch_torch()
@@ -99,6 +165,12 @@ def _onnx_device(settings: ModelSettings) -> str:
 
 def _missing_packages() -> list[str]:
     return [name for name in ("onnxruntime", "onnx", "onnxscript") if find_spec(name) is None]
+
+
+def _runs_on_gpu(settings: ModelSettings) -> bool:
+    if settings.device == "auto":
+        return _driver_sees_gpu() and _torch_sees_gpu()
+    return settings.device.startswith("cuda")
 
 
 def _driver_sees_gpu() -> bool:

@@ -18,7 +18,7 @@ class Backend(Protocol):
     whatever Tanh, `--dimensions` or normalizing would have made of it.
     """
 
-    name: str  # torch or onnx
+    name: str  # native, torch or onnx
     device: str
     dtype: str
     dimensions: int
@@ -26,6 +26,7 @@ class Backend(Protocol):
     lanes: int  # how many threads should call `forward` at once
     default_batch_tokens: int
     has_safe_path: bool
+    missing: str  # a sentence on what this install lacks to run the model faster, or nothing
 
     def forward(self, batch: Sequence[Tokens]) -> Vectors:
         """The fast path."""

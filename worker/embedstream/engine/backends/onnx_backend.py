@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from embedstream.engine.backends.accuracy import Closeness, worst_error
 from embedstream.engine.backends.base import OutOfMemory
 from embedstream.engine.backends.onnx_session import SENTENCE_OUTPUT, Graph, Session, summary
 from embedstream.engine.jobs import Vectors
@@ -24,8 +25,6 @@ _CUDA_BATCH_TOKENS = 16_384
 _CUDA_LANES = 2  # one prepares its batch while the other's runs
 # The relative error between two right ways to run a graph. Rounding to 8 bits magnifies the last digit.
 _TOLERANCE = {"float32": 1e-3, "float16": 2e-2, "bfloat16": 5e-2, "int8": 0.15}
-INT8_LEAST_MEAN_COSINE = 0.995
-INT8_LEAST_COSINE = 0.97
 
 
 @dataclass(frozen=True)
@@ -78,6 +77,7 @@ class OnnxBackend:
     """`fast` is `plain` itself, or was made from it. They are compared before any text is taken."""
 
     name = "onnx"
+    missing = ""
 
     def __init__(
         self, model: Model, settings: ModelSettings, plain: Graph, fast: Graph, device: str, cores: int
@@ -129,13 +129,13 @@ class OnnxBackend:
         expected = self.forward_safe(probes)
         self._safe = None  # loaded again if it is ever needed
         if quantized:
-            _refuse_damage(model, cosines(self._reader.one_by_one(self._session, probes), expected))
+            _refuse_damage(model, Closeness.between(self._reader.one_by_one(self._session, probes), expected))
             return
         tolerance = _TOLERANCE[self.dtype]
-        if _agree(self.forward(probes), expected, tolerance):
+        if worst_error(self.forward(probes), expected) <= tolerance:
             return
         self.pads = False
-        if _agree(self.forward(probes), expected, tolerance):
+        if worst_error(self.forward(probes), expected) <= tolerance:
             log.warning("Padding changes the vectors of this ONNX graph, so texts run one at a time.")
             return
         log.warning("The optimized ONNX graph disagrees with the plain one, so the plain one is used.")
@@ -147,25 +147,7 @@ def probe_batch(model: Model) -> list[Tokens]:
     return model.tokenizer.encode(list(PROBE_TEXTS), [model.prompt_for(None)] * len(PROBE_TEXTS))
 
 
-def cosines(vectors: Vectors, others: Vectors) -> Vectors:
-    """Row by row. A row that is not finite has cosine 0."""
-    with np.errstate(all="ignore"):
-        lengths = np.linalg.norm(vectors, axis=1) * np.linalg.norm(others, axis=1)
-        return np.asarray(np.nan_to_num((vectors * others).sum(axis=1) / lengths))
-
-
-def _agree(vectors: Vectors, expected: Vectors, tolerance: float) -> bool:
-    # A text that fails on the plain path shows nothing about the fast one; it is the guard's business.
-    known = np.isfinite(expected).all(axis=1)
-    errors = np.linalg.norm(vectors[known] - expected[known], axis=1)
-    return bool((errors <= tolerance * np.linalg.norm(expected[known], axis=1)).all())
-
-
-def _refuse_damage(model: Model, found: Vectors) -> None:
-    figures = f"mean cosine {found.mean():.4f} and worst {found.min():.4f} to float32 on the probe texts"
-    if found.mean() < INT8_LEAST_MEAN_COSINE or found.min() < INT8_LEAST_COSINE:
-        raise ModelError(
-            f"--dtype int8 damages {model.name}: {figures}, where {INT8_LEAST_MEAN_COSINE} and "
-            f"{INT8_LEAST_COSINE} are needed.\nLeave --dtype out, to run it in float32."
-        )
-    log.info("int8 has %s.", figures)
+def _refuse_damage(model: Model, close: Closeness) -> None:
+    if not close.will_do:
+        raise ModelError(f"--dtype int8 damages {model.name}: {close}.\nLeave --dtype out.")
+    log.info("int8 has %s.", close)

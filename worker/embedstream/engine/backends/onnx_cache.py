@@ -8,10 +8,7 @@ import atexit
 import contextlib
 import logging
 import os
-import pickle
 import shutil
-import subprocess
-import sys
 import tempfile
 from dataclasses import dataclass
 from importlib import metadata
@@ -21,9 +18,11 @@ from typing import Any
 import onnxruntime
 from filelock import FileLock
 
-from embedstream.engine.backends.onnx_session import Graph
+from embedstream.engine.backends.base import OutOfMemory
+from embedstream.engine.backends.child import Child, ChildFailed
+from embedstream.engine.backends.onnx_session import Graph, is_out_of_memory, summary
 from embedstream.errors import EmbedstreamError, ModelError
-from embedstream.model import Model
+from embedstream.model import Model, load_model
 from embedstream.model.cache import digest_of, write_if_possible
 from embedstream.settings import ModelSettings
 
@@ -50,7 +49,7 @@ class Quantize:
     pairs_saturate: bool
 
     noun = "int8 graph"
-    cure = "Leave --dtype out, to run it in float32."
+    cure = "Leave --dtype out."
 
 
 class NotMade(ModelError):
@@ -106,39 +105,36 @@ def _make(model: Model, order: Export | Quantize, entry: Path) -> None:
             return
     finally:
         shutil.rmtree(draft, ignore_errors=True)
-    if isinstance(failure, EmbedstreamError):
-        raise failure
     if failure.lasting:
         write_if_possible(_failure_note(entry), failure.cause.encode(errors="replace"))
     raise NotMade(f"The {order.noun} of {model.name} failed: {failure.cause}", order.cure)
 
 
-def _run_child(order: Export | Quantize, draft: Path) -> Failure | EmbedstreamError | None:
-    command = [sys.executable, "-P", "-m", "embedstream.engine.backends.onnx_child"]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
-    with (
-        tempfile.TemporaryFile(dir=draft) as noise,
-        subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=noise, env=environment
-        ) as child,
-    ):
-        assert child.stdin is not None
-        assert child.stdout is not None
-        try:
-            with contextlib.suppress(BrokenPipeError):  # its status says more
-                # The pipe is left open: the child ends when it closes, however we end.
-                os.write(child.stdin.fileno(), pickle.dumps((order, draft)))
-            answer = child.stdout.read()
-        except BaseException:
-            child.kill()
-            raise
-        status = child.wait()
-        noise.seek(0)
-        log.debug("Output while making the %s: %s", order.noun, noise.read()[-4000:].decode(errors="replace"))
-    if not answer:
-        return Failure(f"its process ended with status {status}, perhaps for lack of memory.")
-    failure: Failure | EmbedstreamError | None = pickle.loads(answer)
-    return failure
+def _run_child(order: Export | Quantize, draft: Path) -> Failure | None:
+    try:
+        with Child() as child:
+            return child.call(_carry_out, order, draft)
+    except ChildFailed as error:
+        return Failure(f"{error}.")
+
+
+def _carry_out(order: Export | Quantize, folder: Path) -> Failure | None:
+    try:
+        model = load_model(order.settings)
+        if isinstance(order, Export):
+            from embedstream.engine.backends.onnx_export import export
+
+            return export(model, order, folder)
+        from embedstream.engine.backends.onnx_calibration import calibrate
+
+        return calibrate(model, order, folder)
+    except EmbedstreamError:
+        raise
+    except Exception as error:
+        while isinstance(error.__cause__, Exception):  # the exporter wraps the cause in pages of advice
+            error = error.__cause__
+        passing = isinstance(error, OSError | OutOfMemory | ImportError) or is_out_of_memory(error)
+        return Failure(f"{type(error).__name__}: {summary(error)}", lasting=not passing)
 
 
 def _flush(folder: Path) -> None:

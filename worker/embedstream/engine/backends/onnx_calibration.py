@@ -7,7 +7,8 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import LiftConstantsToInitializersPass, RemoveUnusedNodesPass
 
-from embedstream.engine.backends.onnx_backend import Reader, cosines, probe_batch
+from embedstream.engine.backends.accuracy import cosines
+from embedstream.engine.backends.onnx_backend import Reader, probe_batch
 from embedstream.engine.backends.onnx_cache import FAST, WEIGHTS, Failure, Quantize
 from embedstream.engine.backends.onnx_int8 import Plan, make_plan, quantize, weight_products
 from embedstream.engine.backends.onnx_session import Graph, Session

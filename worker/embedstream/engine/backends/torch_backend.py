@@ -22,6 +22,7 @@ from embedstream.settings import ModelSettings
 
 class TorchBackend:
     name = "torch"
+    missing = ""
     has_safe_path = True
 
     def __init__(self, model: Model, settings: ModelSettings) -> None:

@@ -27,7 +27,7 @@ def choose_precision(
 ) -> Precision:
     """`capability` is None on CPU. `trained` has the types that the config and the checkpoint name."""
     if asked == "int8":
-        raise SettingsError("--dtype int8 runs on ONNX Runtime. Leave out --backend torch.")
+        raise SettingsError("--dtype int8 does not run on torch. Leave out --backend torch.")
     if capability is None:
         return Precision("float32" if asked == "auto" else asked, packs=True)
     dtype = asked

@@ -1,0 +1,41 @@
+// AVX2 with FMA, and with -DDOT_PRODUCT its VNNI instructions too. simd.h says what each name means.
+#ifndef EMULATED
+#include <immintrin.h>
+#endif
+
+DECLARE_VECTORS(8);
+enum { TILE_ROWS = 6, TILE_VECTORS = 2, INT16_IS_FASTER = 1, INT8_OFFSET = 128 };
+
+INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE Floats maximum(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+INLINE Ints nearest(Floats x) { return (Ints)_mm256_cvtps_epi32(x); }
+
+INLINE float sum_of(Floats x) {
+    __m128 half = _mm_add_ps(_mm256_castps256_ps128(x), _mm256_extractf128_ps(x, 1));
+    half = _mm_add_ps(half, _mm_movehl_ps(half, half));
+    return half[0] + half[1];
+}
+
+INLINE float maximum_of(Floats x) {
+    __m128 half = _mm_max_ps(_mm256_castps256_ps128(x), _mm256_extractf128_ps(x, 1));
+    half = _mm_max_ps(half, _mm_movehl_ps(half, half));
+    return half[0] > half[1] ? half[0] : half[1];
+}
+
+INLINE __m128i narrowed(Ints x) {
+    return _mm_packs_epi32(_mm256_castsi256_si128((__m256i)x), _mm256_extracti128_si256((__m256i)x, 1));
+}
+INLINE void store16(void *to, Ints x) { _mm_storeu_si128(to, narrowed(x)); }
+INLINE void store8(void *to, Ints x) { _mm_storel_epi64(to, _mm_packs_epi16(narrowed(x), narrowed(x))); }
+
+#ifdef DOT_PRODUCT
+typedef Ints Sums8;
+INLINE Ints dot16(Ints sums, Ints x, Ints w) { return (Ints)_mm256_dpwssd_epi32((__m256i)sums, (__m256i)x, (__m256i)w); }
+INLINE Sums8 dot8(Sums8 sums, Ints x, Ints w) { return (Ints)_mm256_dpbusd_epi32((__m256i)sums, (__m256i)x, (__m256i)w); }
+INLINE Ints widen8(Sums8 sums) { return sums; }
+#else
+typedef uint16_t Sums8 __attribute__((vector_size(4 * LANES)));
+INLINE Ints dot16(Ints sums, Ints x, Ints w) { return sums + (Ints)_mm256_madd_epi16((__m256i)x, (__m256i)w); }
+INLINE Sums8 dot8(Sums8 sums, Ints x, Ints w) { return sums + (Sums8)_mm256_maddubs_epi16((__m256i)x, (__m256i)w); }
+INLINE Ints widen8(Sums8 sums) { return (Ints)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1)); }
+#endif

@@ -1,0 +1,29 @@
+// AVX-512 F and BW, and with -DDOT_PRODUCT its VNNI instructions too. simd.h says what each name means.
+#ifndef EMULATED
+#include <immintrin.h>
+#endif
+
+DECLARE_VECTORS(16);
+enum { TILE_ROWS = 8, TILE_VECTORS = 2, INT8_OFFSET = 128 };
+
+INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE Floats maximum(Floats a, Floats b) { return _mm512_max_ps(a, b); }
+INLINE Ints nearest(Floats x) { return (Ints)_mm512_cvtps_epi32(x); }
+INLINE float sum_of(Floats x) { return _mm512_reduce_add_ps(x); }
+INLINE float maximum_of(Floats x) { return _mm512_reduce_max_ps(x); }
+INLINE void store16(void *to, Ints x) { _mm256_storeu_si256(to, _mm512_cvtsepi32_epi16((__m512i)x)); }
+INLINE void store8(void *to, Ints x) { _mm_storeu_si128(to, _mm512_cvtsepi32_epi8((__m512i)x)); }
+
+#ifdef DOT_PRODUCT
+enum { INT16_IS_FASTER = 1 };
+typedef Ints Sums8;
+INLINE Ints dot16(Ints sums, Ints x, Ints w) { return (Ints)_mm512_dpwssd_epi32((__m512i)sums, (__m512i)x, (__m512i)w); }
+INLINE Sums8 dot8(Sums8 sums, Ints x, Ints w) { return (Ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)x, (__m512i)w); }
+INLINE Ints widen8(Sums8 sums) { return sums; }
+#else
+enum { INT16_IS_FASTER = 0 };  // its multiplication and addition take the two ports that two FMAs would
+typedef uint16_t Sums8 __attribute__((vector_size(4 * LANES)));
+INLINE Ints dot16(Ints sums, Ints x, Ints w) { return sums + (Ints)_mm512_madd_epi16((__m512i)x, (__m512i)w); }
+INLINE Sums8 dot8(Sums8 sums, Ints x, Ints w) { return sums + (Sums8)_mm512_maddubs_epi16((__m512i)x, (__m512i)w); }
+INLINE Ints widen8(Sums8 sums) { return (Ints)_mm512_madd_epi16((__m512i)sums, _mm512_set1_epi16(1)); }
+#endif

@@ -1,0 +1,41 @@
+// Arm's 64-bit NEON, and with -DDOT_PRODUCT its 8-bit dot product too. simd.h says what each name means.
+#ifndef EMULATED
+#include <arm_neon.h>
+#endif
+
+DECLARE_VECTORS(4);
+// No instruction multiplies more 16-bit numbers into 32 bits than an FMA multiplies floats.
+enum { TILE_ROWS = 6, TILE_VECTORS = 4, INT16_IS_FASTER = 0, INT8_OFFSET = 0 };
+
+INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
+    return (Floats)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
+}
+INLINE Floats maximum(Floats a, Floats b) { return (Floats)vmaxq_f32((float32x4_t)a, (float32x4_t)b); }
+INLINE Ints nearest(Floats x) { return (Ints)vcvtnq_s32_f32((float32x4_t)x); }
+INLINE float sum_of(Floats x) { return vaddvq_f32((float32x4_t)x); }
+INLINE float maximum_of(Floats x) { return vmaxvq_f32((float32x4_t)x); }
+INLINE void store16(void *to, Ints x) { vst1_s16(to, vqmovn_s32((int32x4_t)x)); }
+
+INLINE void store8(void *to, Ints x) {
+    int16x4_t shorts = vqmovn_s32((int32x4_t)x);
+    int8x8_t bytes = vqmovn_s16(vcombine_s16(shorts, shorts));
+    memcpy(to, &bytes, LANES);
+}
+
+INLINE Ints dot16(Ints sums, Ints x, Ints w) {
+    int32x4_t low = vmull_s16(vget_low_s16((int16x8_t)x), vget_low_s16((int16x8_t)w));
+    int32x4_t high = vmull_high_s16((int16x8_t)x, (int16x8_t)w);
+    return (Ints)vaddq_s32((int32x4_t)sums, vpaddq_s32(low, high));
+}
+
+typedef Ints Sums8;
+INLINE Sums8 dot8(Sums8 sums, Ints x, Ints w) {
+#ifdef DOT_PRODUCT
+    return (Ints)vdotq_s32((int32x4_t)sums, (int8x16_t)x, (int8x16_t)w);
+#else
+    int16x8_t low = vmull_s8(vget_low_s8((int8x16_t)x), vget_low_s8((int8x16_t)w));
+    int16x8_t high = vmull_high_s8((int8x16_t)x, (int8x16_t)w);
+    return (Ints)vpadalq_s16((int32x4_t)sums, vpaddq_s16(low, high));  // 2 * 127 * 127 fits in 16 bits
+#endif
+}
+INLINE Ints widen8(Sums8 sums) { return sums; }

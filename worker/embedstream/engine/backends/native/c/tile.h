@@ -1,0 +1,70 @@
+// The innermost loop of every product, and how its operands lie in memory.
+//
+// A word is 32 bits: one float, two 16-bit integers or four 8-bit ones. A step multiplies one word of each
+// of TILE_ROWS rows by one word of each of PANEL columns, and adds the results to as many sums.
+#pragma once
+#include "kernels.h"
+#include "simd.h"
+
+enum { LINE_WORDS = 16, LONGEST_RUN = 256, MOST_ROWS = 96 };
+
+// Only the sums of the arithmetic in use exist once it is compiled, and they take most of the registers.
+typedef struct {
+    Floats float32[TILE_ROWS][TILE_VECTORS];
+    Ints int16[TILE_ROWS][TILE_VECTORS];
+    Sums8 int8[TILE_ROWS][TILE_VECTORS];
+} Tile;
+
+// Weights are packed as [panel][run], each a RunHeader and then the run's words, as [step][column].
+typedef struct {
+    float scales[PANEL];
+    int32_t first_sums[PANEL];  // with INT8_OFFSET, the opposite of what the offset will add
+} RunHeader;
+
+// Inputs are packed as [run][tile], each its rows' scales and then its words, as [line][row][LINE_WORDS].
+// So a product reads both operands from front to back.
+typedef struct {
+    float scales[LINE_WORDS];  // only the first TILE_ROWS; the rest keeps the lines aligned
+} TileHeader;
+
+INLINE float *at(Matrix matrix, size_t row, size_t column) {
+    return matrix.values + row * matrix.row_stride + column / PANEL * matrix.panel_stride;
+}
+INLINE Matrix from(Matrix matrix, size_t row, size_t column) {
+    matrix.values = at(matrix, row, column);
+    return matrix;
+}
+
+INLINE size_t run_size(int words) { return sizeof(RunHeader) + (size_t)words * PANEL * 4; }
+INLINE size_t tile_size(int words) { return sizeof(TileHeader) + (size_t)words * TILE_ROWS * 4; }
+
+// Unpinned, compilers regroup the additions of many steps, and run out of registers.
+INLINE void accumulate(Tile *tile, Arithmetic arithmetic, int row, int v, Ints x, Ints w) {
+    if (arithmetic == FLOAT32) {
+        tile->float32[row][v] = multiply_add((Floats)x, (Floats)w, tile->float32[row][v]);
+        PIN(tile->float32[row][v]);
+    } else if (arithmetic == INT16) {
+        tile->int16[row][v] = dot16(tile->int16[row][v], x, w);
+        PIN(tile->int16[row][v]);
+    } else {
+        tile->int8[row][v] = dot8(tile->int8[row][v], x, w);
+        PIN(tile->int8[row][v]);
+    }
+}
+
+// The rows' words are `row_stride` words apart, and the columns' words next to each other.
+INLINE void step(Tile *tile, Arithmetic arithmetic, const void *rows, size_t row_stride, const void *columns) {
+    Ints w[TILE_VECTORS];
+    UNROLLED for (int v = 0; v < TILE_VECTORS; v++) {
+        w[v] = (Ints)load((const int32_t *)columns + v * LANES);
+        PIN(w[v]);  // or it may be loaded again for each row
+    }
+    UNROLLED for (int row = 0; row < TILE_ROWS; row++) {
+        int32_t word;
+        memcpy(&word, (const int32_t *)rows + row * row_stride, sizeof word);
+        UNROLLED for (int v = 0; v < TILE_VECTORS; v++) accumulate(tile, arithmetic, row, v, word + (Ints){0}, w[v]);
+    }
+}
+
+#define FOR_EACH_SUM(row, v) \
+    UNROLLED for (int row = 0; row < TILE_ROWS; row++) UNROLLED for (int v = 0; v < TILE_VECTORS; v++)
