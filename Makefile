@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+NATIVE := worker/embedstream/engine/backends/native
 export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.cache/redis/bin:$(CURDIR)/.cache/tools/bin
 
 .PHONY: demo test lint test-long test-memory test-debezium bench docs redis
@@ -41,12 +42,18 @@ $(BIN)/python:
 install = ($(BIN)/python -m pip install -q uv && $(BIN)/uv pip install --python $(BIN)/python -e '$(1)') \
 	|| $(BIN)/python -m pip install -e '$(1)'
 
-.venv/.worker: pyproject.toml | $(BIN)/python
+.venv/.torch: | $(BIN)/python
+	@sh scripts/install-torch.sh $(BIN)/python
+	@touch $@
+
+.venv/.worker: pyproject.toml $(wildcard $(NATIVE)/c/*) | .venv/.torch
 	$(call install,.[onnx])
 	@touch $@
 
-.venv/.dev: pyproject.toml | $(BIN)/python
+# An install only warns of a kernel that does not compile. Here even a warning is an error.
+.venv/.dev: pyproject.toml $(wildcard $(NATIVE)/c/*) | .venv/.torch
 	$(call install,.[onnx$(comma)dev])
+	$(BIN)/python $(NATIVE)/build.py -Werror
 	@touch $@ .venv/.worker
 
 comma := ,

@@ -21,17 +21,19 @@ static double now(void) {
 
 // The instructions of a tile's step, with no load or store among them.
 INLINE double rate_of(Arithmetic arithmetic, long steps) {
+    enum { ROWS = TILE_ROWS - 1 };  // which leaves registers to spare, so that no compiler stores a sum
     Tile tile = {0};
-    Ints x = (Ints)splat(1.1f), w = (Ints)splat(1e-9f);
-    PIN(w);
+    Ints x = (Ints)splat(1.1f), w[TILE_VECTORS];
+    FOR_EACH_VECTOR(v) w[v] = (Ints)splat(1e-9f);
+    FOR_EACH_VECTOR(v) PIN(w[v]);
     double started = now();
     for (long i = 0; i < steps; i++) {
-        FOR_EACH_SUM(row, v) {
-            PIN(x);  // or one multiplication would serve all sums
-            accumulate(&tile, arithmetic, row, v, x, w);
+        UNROLLED for (int row = 0; row < ROWS; row++) {
+            PIN(x);  // or one multiplication would serve all rows
+            add_to_row(&tile, arithmetic, row, x, w);
         }
     }
-    return 2.0 * steps * TILE_ROWS * PANEL * arithmetic / (now() - started);
+    return 2.0 * steps * ROWS * PANEL * arithmetic / (now() - started);
 }
 
 // Multiplications and additions a second.

@@ -45,7 +45,7 @@ def instrumented_kernels():
 
 def peak_rate(dtype, cores=1, steps=_STEPS):
     """Operations a second, with all of `cores` at work at once."""
-    measure = functools.partial(instrumented_kernels().library.peak_rate, kernels.ARITHMETICS[dtype])
+    measure = functools.partial(instrumented_kernels().library.peak_rate, kernels.NUMBERS_IN_A_WORD[dtype])
     if cores == 1:
         return measure(steps)
     with ThreadPoolExecutor(cores) as pool:

@@ -81,7 +81,8 @@ def _throughput(found, lead):
     ]
     names = [f"{_short(model)} ({each['mixed']['dtype']})" for model, each in models.items()]
     head = ["Texts a second"] + [
-        f"{_short(model) + ', ' if workload == 'mixed' else ''}{workload}: {run['texts']} of {run['mean_tokens']:.0f} tokens"
+        (f"{_short(model)}, " if workload == "mixed" else "")
+        + f"{workload}: {run['texts']} of {run['mean_tokens']:.0f} tokens"
         for model, workloads in models.items()
         for workload, run in workloads.items()
     ]
@@ -92,14 +93,15 @@ def _throughput(found, lead):
     versions = {
         name.partition(",")[0]: version for name, version in found["versions"].items() if name != USUAL_LOOP
     }
+    peers = ", ".join(f"{name} {version}" for name, version in versions.items())
     peaks = _spread([rate / 1e9 for run in runs for rate in run["peak_rates"]])
     return [
         _table(
             ["On the mix, through Redis", *names, "Target"], [each for each in targets if any(each[1:-1])]
         ),
         _table(head, rates),
-        f"Median (least to most) of {len(runs[0]['rates'][REDIS])} rounds. The limit is {peaks} billion operations "
-        f"a second. Peers: {', '.join(f'{name} {version}' for name, version in versions.items())}.",
+        f"Median (least to most) of {len(runs[0]['rates'][REDIS])} rounds. The limit is {peaks} billion "
+        f"operations a second. Peers: {peers}.",
     ]
 
 

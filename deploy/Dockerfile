@@ -1,14 +1,17 @@
 # From the repository's root: docker build -f deploy/Dockerfile -t embedstream .
 FROM python:3.12-slim AS build
+RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev
 RUN python -m venv /opt/venv
 ENV PATH=/opt/venv/bin:$PATH PIP_NO_CACHE_DIR=1
 # PyPI's torch brings gigabytes of CUDA libraries with it.
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
 RUN pip install --index-url "$TORCH_INDEX" torch
 WORKDIR /src
-COPY LICENSE README.md pyproject.toml ./
+COPY LICENSE README.md hatch_build.py pyproject.toml ./
 COPY worker worker
 RUN pip install ".[onnx]"
+# An install goes on without the kernels if they do not compile. An image must not.
+RUN python -c "from embedstream.engine.backends.native.kernels import load_kernels; load_kernels()"
 
 FROM python:3.12-slim
 RUN useradd --uid 10001 --create-home embedstream && install -d -o 10001 -g 10001 /models

@@ -1,5 +1,6 @@
 """The benchmark's own arithmetic. Nothing here times anything."""
 
+import json
 from types import SimpleNamespace
 
 import numpy as np
@@ -8,9 +9,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks import charts, profile, report, throughput
-from benchmarks.corpus import deal, read_corpus
+from benchmarks.corpus import WORKLOADS, deal, read_corpus
+from benchmarks.limit import operations
 from benchmarks.names import INT8, LIMIT, REDIS
-from benchmarks.peers import KINDS, REFERENCE, Peer
+from benchmarks.peers import CTRANSLATE2_INT8, KINDS, REFERENCE, Peer
+from embedstream.engine.backends import load_backend
+from embedstream.engine.backends.native.families import recognize
+from embedstream.settings import ModelSettings
 
 
 @given(st.lists(st.text(max_size=30), min_size=5, unique=True), st.integers(1, 5), st.integers(1, 20))
@@ -41,39 +46,64 @@ def test_a_contender_with_a_wrong_vector_stops_the_run(factor):
         throughput._check({REFERENCE: right, REDIS: right, "fastembed": right * [1, 1, factor]})
 
 
-def test_the_report_holds_medians_against_the_fastest_peer_and_says_what_is_missed(tmp_path):
-    rates = {REDIS: [130, 900, 120], INT8: [300] * 3, REFERENCE: [50] * 3, "fastembed": [100] * 3}
+def test_the_report_takes_ratios_round_by_round_against_the_fastest_peer_and_says_what_is_short(tmp_path):
+    rates = {
+        REDIS: [130, 260, 90],
+        INT8: [300] * 3,
+        REFERENCE: [50] * 3,
+        "fastembed": [100, 200, 300],
+        CTRANSLATE2_INT8: [230] * 3,
+        LIMIT: [150, 300, 300],
+    }
     run = {
-        "rates": rates | {LIMIT: [150] * 3},
+        "rates": rates,
         "texts": 4,
         "mean_tokens": 9,
-        "product_rates": [1e11],
-        "sizes": {},
-        "padding": 0.04,
-        "errors": {REDIS: 1e-6},
-        "int8": {"mean": 0.998, "worst": 0.99, "alone": 1},
+        "dtype": "int16",
+        "peak_rates": [1e11],
+        "errors": {REDIS: 2e-3},
+        "cosines": {INT8: {"mean": 0.9985, "worst": 0.99}},
     }
-    found = {"models": {"a/b": {"mixed": run}}, "library": "NumPy", "versions": {"fastembed": "1"}}
-    results = {"machine": "this", "corpus": "these", "model": "a/b", "throughput": found}
+    found = {"models": {"a/b": dict.fromkeys(WORKLOADS, run)}, "versions": {"fastembed": "1"}}
+    kernels = {"products": {"share": 0.9, "of_limit": 0.8}, "norms": {"share": 0.1}}
+    results = {"machine": "this", "instruction_set": "avx2", "corpus": "these", "model": "a/b"}
+    results |= {"throughput": found, "profile": {"int16": {"lanes": 0.95, "kernels": kernels}}}
     page = tmp_path / "page.md"
     page.write_text("before\n<!-- results -->\nstale\n<!-- /results -->\nafter\n")
     report.put_in_docs(report.markdown(results), charts.draw(results, tmp_path), page)
 
     text = page.read_text()
-    assert "(fastembed) | 1.30x | 1.4x | **no** |" in text
-    assert "| 3.00x | 2.5x | yes |" in text
-    assert "| 4.0% | under 3% | **no** |" in text
+    assert "float32 peer | **1.30x, short** | 1.40x |" in text
+    assert "on queries | 1.30x | 1.10x |" in text
+    assert "the limit | 0.87 | 0.70 |" in text
+    assert "error | **2.0e-03, short** | under 1.0e-03 |" in text
+    assert "CTranslate2's int8 | 1.30x | 1.25x |" in text
+    assert "| int16 | 90% (0.80) | 10% | 95% |" in text
+    assert "Kafka" not in text
     assert "stale" not in text
     assert text.endswith("(images/throughput.png)\n<!-- /results -->\nafter\n")
     assert (tmp_path / "images/throughput.png").exists()
 
 
-def test_the_profile_counts_each_operator_once_and_leaves_none_out():
-    spent = {"Gemm": 50, "MatMul": 25, "Attention": 20, "Reshape": 5}
-    events = [{"cat": "Node", "dur": time, "args": {"op_name": name}} for name, time in spent.items()]
-    shares = profile.operator_shares([*events, {"cat": "Session", "dur": 100}])
-    text = report.markdown(
-        {"machine": "", "corpus": "", "model": "", "profile": {"int8": {"threads": {}, "operators": shares}}}
+def test_the_limit_counts_the_operations_that_torch_does(tiny_model):
+    import torch
+    import transformers
+    from torch.utils.flop_counter import FlopCounterMode
+
+    module = transformers.AutoModel.from_pretrained(
+        tiny_model, attn_implementation="eager", add_pooling_layer=False
     )
-    assert "| products with weights | 75% |\n| attention | 20% |" in text
-    assert "| scaling activations | 0% |\n| other operators | 5% |" in text
+    with FlopCounterMode(display=False) as counter:
+        for length in (3, 40):
+            module(torch.ones((1, length), dtype=torch.long))
+    shape = recognize(json.loads((tiny_model / "config.json").read_text()))
+    assert sum(operations(shape, [3, 40]).values()) == counter.get_total_flops()
+
+
+def test_the_profile_times_every_kernel(tiny_model, tmp_path):
+    model, backend, _ = load_backend(
+        ModelSettings(model=str(tiny_model), backend="native", cache_dir=str(tmp_path))
+    )
+    found = profile._by_kernel(model, backend, ["the quick fox", "hello"])
+    assert all(found[kernel]["share"] > 0 for kernel in profile.KERNELS)
+    assert found["products"]["of_limit"] > 0

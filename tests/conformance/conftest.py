@@ -1,13 +1,18 @@
 import functools
+import json
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 
+from embedstream.engine.backends.native.families import FAMILIES
 from tests.conformance import reference
 from tests.support.models import LOOK_ALIKES
 
 RUNTIMES = {
+    "native": {"backend": "native"},
+    "native-float32": {"backend": "native", "dtype": "float32"},
     "torch": {"backend": "torch", "device": "cpu"},
     "onnx": {"backend": "onnx", "device": "cpu"},
     "torch-cuda-float32": {"backend": "torch", "device": "cuda", "dtype": "float32"},
@@ -21,13 +26,25 @@ def load(request, monkeypatch):
     """Loads a model on each runtime in turn."""
     settings = RUNTIMES[request.param]
     if settings["backend"] == "onnx":
-        from embedstream.engine.backends import onnx_cache, onnx_child
+        from embedstream.engine.backends import onnx_cache
 
         # The same export, without a new process that would import torch again for each model.
-        monkeypatch.setattr(onnx_cache, "_run_child", onnx_child._carry_out)
-    if settings["device"] == "cuda":
+        monkeypatch.setattr(onnx_cache, "_run_child", onnx_cache._carry_out)
+    if settings.get("device") == "cuda":
         _skip_without_gpu(settings["backend"])
-    return functools.partial(reference.load, cache_dir=os.environ["EMBEDSTREAM_CACHE_DIR"], **settings)
+
+    def load(model, **more):
+        if settings["backend"] == "native" and _model_type(model) not in FAMILIES:
+            pytest.skip("of a family that the native backend declines")
+        return reference.load(model, cache_dir=os.environ["EMBEDSTREAM_CACHE_DIR"], **settings | more)
+
+    return load
+
+
+def _model_type(model):
+    """Every real model in this suite is of a family that it takes."""
+    config = Path(model, "config.json")
+    return json.loads(config.read_text())["model_type"] if config.exists() else "bert"
 
 
 @pytest.fixture(scope="session")

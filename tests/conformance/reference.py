@@ -62,13 +62,18 @@ class Loaded:
     def assert_gives(self, expected, texts=AWKWARD_TEXTS, prompt_name=None):
         """In one mixed batch, and each text alone."""
         batch = self.tokens(texts, prompt_name)
-        self.assert_close(self.backend.forward(batch), expected)
-        self.assert_close(np.concatenate([self.backend.forward([text]) for text in batch]), expected)
+        together, alone = (
+            self.backend.forward(batch),
+            np.concatenate([self.backend.forward([text]) for text in batch]),
+        )
+        self.assert_close(together, expected)
+        self.assert_close(alone, expected)
+        assert self.backend.name != "native" or np.array_equal(together, alone)
 
     def assert_close(self, found, expected):
         assert (found.dtype, found.shape) == (np.float32, expected.shape)
         assert self.backend.dimensions == expected.shape[1]
-        if self.backend.dtype == "float32":
+        if self.backend.dtype in ("float32", "int16"):
             assert relative_errors(found, expected).max() <= RELATIVE_ERROR
         else:
             assert cosines(found, expected).min() >= HALF_PRECISION_COSINE

@@ -10,6 +10,7 @@ REAL_MODELS = (
     "sentence-transformers/all-mpnet-base-v2",
     "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
     "intfloat/e5-small-v2",
+    "sentence-transformers/distiluse-base-multilingual-cased-v2",
 )
 
 

@@ -41,6 +41,7 @@ def test_an_image_copies_what_the_context_holds_and_runs_without_root(dockerfile
     assert all((ROOT / name).exists() for name in copied)
     (extra,) = re.findall(r'pip install "\.\[(.*)\]"', text)
     assert f"\n{extra} = [" in (ROOT / "pyproject.toml").read_text()
+    assert text.index(" gcc ") < text.index('pip install ".') < text.index("load_kernels()")
     assert re.search(r"^USER [1-9]", text, re.M)
     assert f"VOLUME {re.search(r'HF_HOME=(/[a-z]+)', text)[1]}\n" in text
     assert f"EXPOSE {settings_from(image_environment(dockerfile)).metrics_port}\n" in text
@@ -101,7 +102,7 @@ def test_keda_watches_the_redis_groups_unread_and_pending_entries(tool):
     assert int(pending["pendingEntriesCount"]) > settings.max_in_flight
 
 
-def test_the_workflow_is_valid_and_calls_the_ci_script(tool):
+def test_the_workflows_are_valid_and_one_calls_the_ci_script(tool):
     workflow = ROOT / ".github/workflows/ci.yml"
-    tool("actionlint", workflow)
+    tool("actionlint", *workflow.parent.iterdir())
     assert yaml.safe_load(workflow.read_text())["jobs"]["test"]["steps"][-1] == {"run": ".ci/run"}

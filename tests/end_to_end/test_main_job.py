@@ -30,7 +30,9 @@ def reference(texts):
     return SentenceTransformer(DEFAULT_MODEL, device="cpu").encode(texts)
 
 
-@pytest.mark.parametrize(("backend", "output_format"), [("torch", "json"), ("onnx", "msgpack")])
+@pytest.mark.parametrize(
+    ("backend", "output_format"), [("native", "json"), ("torch", "json"), ("onnx", "msgpack")]
+)
 def test_every_text_gives_exactly_its_own_vector(
     outside, names, start_worker, texts, reference, backend, output_format
 ):

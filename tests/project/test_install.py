@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.outside import Message
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -19,11 +21,11 @@ def run(*command, **options):
     return done.stdout
 
 
-def install(folder, requirement):
+def install(folder, requirement, **options):
     """The dependencies, gigabytes of them, are borrowed from this environment; embedstream is not."""
     venv.create(folder / "env")
     python = folder / "env" / "bin" / "python"
-    run(sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", requirement)
+    run(sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", requirement, **options)
     (packages,) = folder.glob("env/lib/*/site-packages")
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     assert str(packages) in run(python, "-c", "import embedstream; print(embedstream.__file__)", cwd=folder)
@@ -58,6 +60,40 @@ def test_the_demo_runs_from_an_install(request, tmp_path, installed):
         cwd=tmp_path,
     )
     assert "yeast" in shown  # of the nearest text, and not of the query
+    assert "native on cpu" in shown
+
+
+def test_without_a_compiler_the_install_works_and_says_what_is_missed(
+    tmp_path, tiny_model, redis_outside, names
+):
+    command = install(tmp_path, ROOT, env=os.environ | {"CC": "/no/such/compiler"}) / "embedstream"
+    assert not list(tmp_path.rglob("libcpu*"))
+    redis_outside.send(names.input, [Message(b"a", b"the quick fox")])
+    flags = ["--broker", redis_outside.url, *names.flags, "--model", tiny_model, "--device", "cpu"]
+
+    checked = " ".join(run(command, "check", *flags, cwd=tmp_path).split())
+    assert re.search("warn device cpu, with onnx .* native backend would be faster.* C compiler", checked)
+    log = subprocess.run(
+        [command, "run", "--drain", *flags], capture_output=True, text=True, check=True
+    ).stderr
+    assert re.search("Backend onnx on cpu .* native backend would be faster.* C compiler", log)
+    assert len(redis_outside.read(names.output)) == 1
+
+
+@pytest.mark.parametrize(("gpu", "takes_cpu_build"), [("false", True), ("true", False)])
+def test_make_asks_for_torchs_cpu_build_only_without_a_gpu_and_goes_on_if_that_fails(
+    tmp_path, gpu, takes_cpu_build
+):
+    for name, script in {
+        "nvidia-smi": gpu,
+        "python": 'echo "$@" >> "$0.calls"; false',
+        "uname": "echo Linux",
+    }.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+    (calls := tmp_path / "python.calls").touch()
+    run("/bin/sh", ROOT / "scripts/install-torch.sh", tmp_path / "python", env={"PATH": str(tmp_path)})
+    assert ("/whl/cpu" in calls.read_text()) == takes_cpu_build
 
 
 def readme_blocks(language):

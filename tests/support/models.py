@@ -21,6 +21,15 @@ def tiny_model(tmp_path_factory):
     return build_tiny_model(tmp_path_factory.mktemp("tiny-model"))
 
 
+@pytest.fixture
+def without_kernels(tmp_path, monkeypatch):
+    """As if embedstream had been installed with no C compiler."""
+    from embedstream.engine.backends.native import build, kernels
+
+    monkeypatch.setattr(build, "HERE", tmp_path)
+    kernels.load_kernels.cache_clear()
+
+
 def build_tiny_model(folder, seed=0):
     """Laid out as MiniLM: BERT, mean pooling, Normalize. 32 dimensions, 128 tokens and a `query` prompt.
 

@@ -7,17 +7,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.corpus import read_corpus
-from embedstream.engine.backends import onnx_cache, onnx_child, onnx_int8
+from embedstream.engine.backends import onnx_cache, onnx_int8
 from embedstream.errors import ModelError, SettingsError
 from embedstream.settings import DEFAULT_MODEL
 from tests.conformance.reference import AWKWARD_TEXTS, cosines, load
 from tests.support.graphs import TEXTS, Sketch
 from tests.support.models import WIDTH
 
+pytestmark = pytest.mark.usefixtures("without_kernels")
+
 
 @pytest.fixture
 def graph(tiny_model, tmp_path, monkeypatch):
-    monkeypatch.setattr(onnx_cache, "_run_child", onnx_child._carry_out)
+    monkeypatch.setattr(onnx_cache, "_run_child", onnx_cache._carry_out)
     return Sketch(tiny_model, tmp_path)
 
 

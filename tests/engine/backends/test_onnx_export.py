@@ -2,22 +2,20 @@
 
 import logging
 import os
-import pickle
 import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
-import onnx
 import pytest
 
 from embedstream.engine import backends
-from embedstream.engine.backends import onnx_cache, onnx_child, onnx_export
+from embedstream.engine.backends import onnx_cache, onnx_export
 from embedstream.errors import ModelError, SettingsError
-from embedstream.settings import ModelSettings
 from tests.conformance.reference import AWKWARD_TEXTS, load, load_reference
 from tests.support.models import MAX_TOKENS
+
+pytestmark = pytest.mark.usefixtures("without_kernels")
 
 
 @pytest.fixture(scope="module")
@@ -27,7 +25,7 @@ def first_start(tiny_model, tmp_path_factory):
     load(tiny_model, backend="torch", cache_dir=str(cache))  # transformers cannot be imported by many threads
     with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor(3) as pool:
         patch.setattr(onnx_cache, "_run_child", lambda *order: orders.append(order) or run_child(*order))
-        workers = list(pool.map(lambda _: load(tiny_model, cache_dir=str(cache)), range(3)))
+        workers = list(pool.map(lambda _: load(tiny_model, backend="onnx", cache_dir=str(cache)), range(3)))
     return cache, workers, orders
 
 
@@ -60,22 +58,13 @@ def test_workers_that_start_at_once_share_one_export_with_the_models_own_vectors
         loaded.assert_gives(expected)
 
 
-def test_attention_is_fused_in_the_fast_graph_and_plain_on_the_safe_path(entry):
-    def count(name, operator):
-        nodes = onnx.load(entry / name, load_external_data=False).graph.node
-        return sum(node.op_type == operator for node in nodes)
-
-    assert (count(onnx_cache.FAST, "Attention"), count(onnx_cache.FAST, "Softmax")) == (2, 0)
-    assert (count(onnx_cache.PLAIN, "Attention"), count(onnx_cache.PLAIN, "Softmax")) == (0, 2)
-
-
 def test_a_warm_start_imports_neither_torch_nor_transformers_and_writes_nothing(first_start, tiny_model):
     def listing():
         return {path: path.stat().st_mtime_ns for path in first_start[0].rglob("*")}
 
     script = (
         "import sys; from embedstream.engine.backends import load_backend, ModelSettings;"
-        "settings = ModelSettings(model=sys.argv[1], cache_dir=sys.argv[2], device='cpu', dimensions=8);"
+        "settings = ModelSettings(model=sys.argv[1], cache_dir=sys.argv[2], backend='onnx', dimensions=8);"
         "print(load_backend(settings)[1].name, {'torch', 'transformers'} & sys.modules.keys())"
     )
     before = listing()
@@ -89,7 +78,7 @@ def test_onnx_runtime_is_told_to_report_nothing_before_it_is_imported():
         "import os, sys;"
         "sys.addaudithook(lambda event, facts: event == 'import' and facts[0] == 'onnxruntime'"
         " and print(os.environ.get('ORT_DISABLE_TELEMETRY'), flush=True) is None and os._exit(0));"
-        "import embedstream.engine.backends.onnx_child"
+        "import embedstream.engine.backends.onnx_cache"
     )
     unset = {name: value for name, value in os.environ.items() if name != "ORT_DISABLE_TELEMETRY"}
     assert subprocess.check_output([sys.executable, "-c", script], env=unset, text=True) == "1\n"
@@ -135,7 +124,7 @@ def test_an_export_that_is_wrong_only_near_the_limit_is_given_up_for_torch_and_n
 
     monkeypatch.setattr(onnx_export, "load_module", load_module_that_treats_long_texts_apart)
     monkeypatch.setattr(onnx_export, "_write_plain", trace_on_a_short_text)
-    monkeypatch.setattr(onnx_cache, "_run_child", onnx_child._carry_out)
+    monkeypatch.setattr(onnx_cache, "_run_child", onnx_cache._carry_out)
     with caplog.at_level(logging.WARNING):
         assert load(tiny_model, cache_dir=str(tmp_path)).backend.name == "torch"
     assert "off from torch" in caplog.text
@@ -149,13 +138,6 @@ def test_an_export_whose_process_dies_is_tried_again_at_the_next_start(tiny_mode
     for _ in range(2):
         with pytest.raises(ModelError, match="failed: its process ended with status 1"):
             load(tiny_model, backend="onnx", cache_dir=str(tmp_path))
-
-
-def test_the_exporting_process_ends_with_its_worker(tiny_model, tmp_path):
-    order = onnx_cache.Export(ModelSettings(model=str(tiny_model), cache_dir=str(tmp_path)), "digest", 16)
-    command = [sys.executable, "-m", onnx_child.__name__]
-    child = subprocess.run(command, input=pickle.dumps((order, Path(tmp_path))), capture_output=True)
-    assert (child.returncode, child.stdout, child.stderr) == (1, b"", b"")
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])

@@ -28,7 +28,7 @@ from embedstream.settings import ModelSettings
 
 log = logging.getLogger(__name__)
 
-PLAIN, FAST, WEIGHTS = "plain.onnx", "fast.onnx", "weights.bin"
+PLAIN, FAST, WEIGHTS = "plain.onnx", "fast.onnx", "weights.bin"  # an export, an int8 graph, and their data
 _FORMAT = 2  # raise it whenever the same order would give another graph
 
 

@@ -1,19 +1,15 @@
 """Exports transformers' own class of a model to ONNX, and checks the result against it."""
 
 import itertools
-import shutil
 from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 import torch
-from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from embedstream.engine.backends.base import OutOfMemory
 from embedstream.engine.backends.onnx_backend import probe_batch
-from embedstream.engine.backends.onnx_cache import FAST, PLAIN, WEIGHTS, Export, Failure
-from embedstream.engine.backends.onnx_flatten import flatten_tokens
-from embedstream.engine.backends.onnx_fuse import fuse_attention
+from embedstream.engine.backends.onnx_cache import PLAIN, WEIGHTS, Export, Failure
 from embedstream.engine.backends.onnx_session import Graph, Session, summary
 from embedstream.engine.backends.torch_loading import load_module
 from embedstream.engine.cores import usable_cores
@@ -22,8 +18,7 @@ from embedstream.errors import ModelError
 from embedstream.model import Model
 
 _OUTPUT = "last_hidden_state"
-_PLAIN_OPSET = 20  # the first with Gelu
-_FAST_OPSET = 23  # the first with Attention; no operator that an export uses changes its meaning by then
+_OPSET = 20  # the first with Gelu
 _TOLERANCE = 3e-4  # relative, of one text's hidden states
 
 # Each text of a batch, with its hidden states as torch gives them for that text alone.
@@ -43,7 +38,6 @@ class _HiddenStates(torch.nn.Module):
 
 
 def export(model: Model, order: Export, folder: Path) -> Failure | None:
-    """Writes the plain graph and the fast one, which share a file of weights."""
     if model.weights_digest != order.weights_digest:
         return Failure("the model's files changed meanwhile.")
     cores = usable_cores(order.settings)
@@ -55,8 +49,6 @@ def export(model: Model, order: Export, folder: Path) -> Failure | None:
     del module
     if fault := _find_fault(folder / PLAIN, checks, cores):
         return Failure(fault, lasting=True)
-    if not _write_fast(folder) or _find_fault(folder / FAST, checks, cores):
-        shutil.copyfile(folder / PLAIN, folder / FAST)
     return None
 
 
@@ -82,7 +74,7 @@ def _write_plain(module: torch.nn.Module, batch: list[list[int]], folder: Path) 
         input_names=["input_ids", "attention_mask"],
         output_names=[_OUTPUT],
         dynamic_shapes=[{0: torch.export.Dim.DYNAMIC, 1: torch.export.Dim.DYNAMIC}] * 2,
-        opset_version=_PLAIN_OPSET,
+        opset_version=_OPSET,
         dynamo=True,
         verbose=False,
     )
@@ -90,18 +82,6 @@ def _write_plain(module: torch.nn.Module, batch: list[list[int]], folder: Path) 
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, several times the size of the graph
     ir.save(program.model, folder / PLAIN, external_data=WEIGHTS)
-
-
-def _write_fast(folder: Path) -> bool:
-    model = ir.load(folder / PLAIN)
-    fused = fuse_attention(model.graph)
-    flattened = flatten_tokens(model.graph)
-    if not (fused or flattened):
-        return False
-    model.opset_imports[""] = _FAST_OPSET
-    RemoveUnusedNodesPass()(model)
-    ir.save(model, folder / FAST)
-    return True
 
 
 def _find_fault(path: Path, checks: _Checks, cores: int) -> str | None:

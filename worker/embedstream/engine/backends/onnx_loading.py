@@ -42,11 +42,9 @@ def _load_export(model: Model, settings: ModelSettings, device: str) -> OnnxBack
     order = onnx_cache.Export(_only_model(settings), model.weights_digest, min(longest, _MOST_CHECKED_TOKENS))
     key = [model.weights_digest, model.config, order.longest, settings.trust_remote_code]
     folder = onnx_cache.made(model, order, key)
-    plain = Graph(folder / onnx_cache.PLAIN)
-    # The CUDA provider has kernels for all of the plain graph's older operators, and does its own fusing.
-    fast = Graph(folder / onnx_cache.FAST) if device == "cpu" else plain
+    plain = fast = Graph(folder / onnx_cache.PLAIN)
     if settings.dtype == "int8":
-        fast = _quantized(model, settings, fast, model.fingerprint() + folder.name)
+        fast = _quantized(model, settings, plain, model.fingerprint() + folder.name)
     try:
         return OnnxBackend(model, settings, plain, fast, device, usable_cores(settings))
     except ModelError as error:

@@ -12,7 +12,7 @@ from embedstream.engine.backends.native.encoder import PackedEncoder
 from embedstream.engine.backends.native.errors import Declined
 from embedstream.engine.backends.native.families import recognize
 from embedstream.engine.backends.native.kernels import load_kernels
-from embedstream.engine.backends.native.packing import Arithmetic
+from embedstream.engine.backends.native.packing import ARITHMETICS, FLOAT32, Arithmetic
 from embedstream.engine.backends.native.reference import load_reference
 from embedstream.engine.cores import usable_cores
 from embedstream.engine.jobs import Vectors
@@ -25,13 +25,6 @@ from embedstream.settings import ModelSettings
 
 log = logging.getLogger(__name__)
 
-FLOAT32 = Arithmetic("float32", 256)
-# The fastest first.
-ARITHMETICS = {
-    "float32": (FLOAT32,),
-    "int16": tuple(Arithmetic("int16", run) for run in (128, 64, 32)),
-    "int8": tuple(Arithmetic("int8", run) for run in (128, 64)),
-}
 _PROMISED_ERROR = 1e-3
 _WANTED_PROBE_ERROR = _PROMISED_ERROR / 1.5  # the worst of a few probes is not the worst of all texts
 _WANTED_MEAN_COSINE = 0.997

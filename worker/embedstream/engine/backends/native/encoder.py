@@ -8,7 +8,7 @@ import numpy as np
 from embedstream.engine.backends.base import OutOfMemory
 from embedstream.engine.backends.native.checkpoint import Checkpoint
 from embedstream.engine.backends.native.kernels import Kernels
-from embedstream.engine.backends.native.packing import Arithmetic, Floats, Packer, aligned_empty
+from embedstream.engine.backends.native.packing import Arithmetic, Floats, Packer
 
 _MOST_BATCH_TOKENS = 1 << 30  # C counts them in 32 bits
 
@@ -22,7 +22,6 @@ class PackedEncoder:
         self._encode = kernels.library.encode
         self._packer = Packer(kernels, arithmetic)
         self._encoder = self._packer.encoder(checkpoint)
-        self._stride: int = self._encoder.layers[0].qkv.inputs
 
     def hidden(self, texts: Sequence[Sequence[int]], cores: int = 1) -> Floats:
         """[tokens, width], one text after another. It takes helpers while fewer than `cores` threads work."""
@@ -45,8 +44,8 @@ class PackedEncoder:
                 1:
             ] + shape.padding_id
 
-        hidden = aligned_empty(4 * tokens * self._stride).view(np.float32).reshape(tokens, self._stride)
+        hidden = np.empty((tokens, shape.width), np.float32)
         inputs = (ids.ctypes.data, positions.ctypes.data, starts.ctypes.data)
         if not self._encode(self._encoder, *inputs, len(lengths), cores, hidden.ctypes.data):
             raise OutOfMemory(f"a batch of {tokens} tokens")
-        return hidden[:, : shape.width]
+        return hidden

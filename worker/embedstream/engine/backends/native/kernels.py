@@ -12,7 +12,7 @@ from pathlib import Path
 from embedstream.engine.backends.native import build
 from embedstream.engine.backends.native.errors import NoKernels
 
-ARITHMETICS = {"float32": 1, "int16": 2, "int8": 4}
+NUMBERS_IN_A_WORD = {"float32": 1, "int16": 2, "int8": 4}
 
 
 class Finish(IntEnum):

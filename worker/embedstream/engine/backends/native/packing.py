@@ -18,6 +18,7 @@ Floats = NDArray[np.float32]
 
 _LOG2_E = math.log2(math.e)  # the kernels' softmax takes powers of 2
 _LINE_BYTES = 64
+_BLOCK_BYTES = 64 << 20  # what is never written to takes no memory
 _MOST_IMBALANCE = 8
 
 
@@ -27,6 +28,15 @@ class Arithmetic:
     run: int  # how many inputs share a scale: fewer are more exact, and slower
 
 
+FLOAT32 = Arithmetic("float32", 256)
+# The fastest first.
+ARITHMETICS = {
+    "float32": (FLOAT32,),
+    "int16": tuple(Arithmetic("int16", run) for run in (128, 64, 32)),
+    "int8": tuple(Arithmetic("int8", run) for run in (128, 64)),
+}
+
+
 class Packer:
     """The structures that it makes point into memory that it owns, so it must outlive them."""
 
@@ -34,6 +44,7 @@ class Packer:
         self._kernels = kernels
         self._arithmetic = arithmetic
         self._memory: list[NDArray[Any]] = []
+        self._free = range(0)  # addresses
 
     def encoder(self, checkpoint: Checkpoint) -> c.Encoder:
         shape = checkpoint.shape
@@ -41,14 +52,7 @@ class Packer:
         if checkpoint.token_types:
             positions += checkpoint.token_types.as_float32()[0]  # a single text has only the first type
         head_size = _round_up(shape.width // shape.heads, self._kernels.panel)
-        norms_before = [
-            checkpoint.after_embedding,
-            *(layer.after_feed_forward for layer in checkpoint.layers),
-        ]
-        layers = [
-            self._layer(layer, before, shape.heads, head_size, shape.epsilon)
-            for layer, before in zip(checkpoint.layers, norms_before, strict=False)
-        ]
+        layers = [self._layer(layer, shape.heads, head_size, shape.epsilon) for layer in checkpoint.layers]
         encoder = c.Encoder(
             words=self._keep(checkpoint.words.as_float32()),
             positions=self._keep(positions),
@@ -65,31 +69,27 @@ class Packer:
             encoder.distance_bias = self._keep(np.ascontiguousarray(by_distance.T * _LOG2_E))
         return encoder
 
-    def linear(self, weight: Floats, bias: Floats, input_sizes: Floats | None = None) -> c.Linear:
-        """`weight` is [outputs, inputs]. `input_sizes` is about how large each input is, if known."""
+    def linear(self, weight: Floats, bias: Floats) -> c.Linear:
+        """`weight` is [outputs, inputs]."""
         dtype = self._arithmetic.dtype
-        balance = (
-            np.ones(weight.shape[1], np.float32) if dtype == "float32" else _balance(weight, input_sizes)
-        )
+        balance = np.ones(weight.shape[1], np.float32) if dtype == "float32" else _balance(weight)
         weight = self._padded(weight)
         linear = c.Linear(
-            arithmetic=c.ARITHMETICS[dtype],
+            arithmetic=c.NUMBERS_IN_A_WORD[dtype],
             run=self._arithmetic.run,
             inputs=weight.shape[1],
             outputs=weight.shape[0],
             balance=self._keep(self._padded(balance, filler=1)),
             bias=self._keep(self._padded(bias)),
         )
-        linear.weights = self._keep(aligned_empty(self._kernels.library.packed_weights_size(linear)))
+        linear.weights = self._allocate(self._kernels.library.packed_weights_size(linear))
         self._kernels.library.pack_weights(linear, weight.ctypes.data)
         return linear
 
     def norm(self, gain: Floats, bias: Floats, epsilon: float) -> c.Norm:
         return c.Norm(self._keep(self._padded(gain)), self._keep(self._padded(bias)), len(gain), epsilon)
 
-    def _layer(
-        self, layer: LayerTensors, before: Affine, heads: int, head_size: int, epsilon: float
-    ) -> c.Layer:
+    def _layer(self, layer: LayerTensors, heads: int, head_size: int, epsilon: float) -> c.Layer:
         def by_head(values: Floats) -> Floats:
             """[heads * true head size, ...] to [heads, padded head size, ...]"""
             values = values.reshape(heads, -1, *values.shape[1:])
@@ -105,9 +105,9 @@ class Packer:
         weight, bias = (joined(*parts) for parts in zip(*qkv, strict=True))
         out_weight, out_bias = _floats(layer.out)
         return c.Layer(
-            qkv=self.linear(weight, bias, np.hypot(*_floats(before))),
+            qkv=self.linear(weight, bias),
             out=self.linear(by_head(out_weight.T).reshape(heads * head_size, -1).T, out_bias),
-            up=self.linear(*_floats(layer.up), np.hypot(*_floats(layer.after_attention))),
+            up=self.linear(*_floats(layer.up)),
             down=self.linear(*_floats(layer.down)),
             after_attention=self._norm(layer.after_attention, epsilon),
             after_feed_forward=self._norm(layer.after_feed_forward, epsilon),
@@ -119,16 +119,18 @@ class Packer:
     def _padded(self, values: Floats, filler: float = 0) -> Floats:
         return _pad(values, tuple(_round_up(size, self._kernels.width_unit) for size in values.shape), filler)
 
+    def _allocate(self, size: int) -> int:
+        """On a cache line, and within a large array: NumPy asks for huge pages for those."""
+        if len(self._free) < size + _LINE_BYTES:
+            block = np.empty(max(size + _LINE_BYTES, _BLOCK_BYTES), np.uint8)
+            self._free = range(self._keep(block), block.ctypes.data + block.size)
+        start = _round_up(self._free.start, _LINE_BYTES)
+        self._free = range(start + size, self._free.stop)
+        return start
+
     def _keep(self, array: NDArray[Any]) -> int:
         self._memory.append(array)
         return array.ctypes.data
-
-
-def aligned_empty(size: int) -> NDArray[np.uint8]:
-    """Bytes that start on a cache line, so that no vector lies across two."""
-    memory = np.empty(size + _LINE_BYTES - 1, np.uint8)
-    start = -memory.ctypes.data % _LINE_BYTES
-    return memory[start : start + size]
 
 
 def distance_buckets(distances: NDArray[np.int64]) -> NDArray[np.int64]:
@@ -138,14 +140,14 @@ def distance_buckets(distances: NDArray[np.int64]) -> NDArray[np.int64]:
     return np.asarray(np.where(far < 8, far, 8 + doublings_of_square) + half * (distances > 0))
 
 
-def _balance(weight: Floats, input_sizes: Floats | None) -> Floats:
-    """A factor for each input that makes it about as large as its weights, which are divided by the same.
+def _balance(weight: Floats) -> Floats:
+    """A factor for each input, by which its weights are divided: the square root of their size.
 
-    The product stays as it was, and its rounding error, which grows with the two lengths, is least that way.
+    The product stays as it was. But training gives the largest inputs the smallest weights, so both sides
+    become more even, and rounding loses less.
     """
     with np.errstate(all="ignore"):
-        weight_sizes = np.sqrt(np.einsum("oi,oi->i", weight, weight))
-        balance = np.sqrt(weight_sizes if input_sizes is None else weight_sizes / input_sizes)
+        balance = np.einsum("oi,oi->i", weight, weight) ** 0.25
     known = np.isfinite(balance) & (balance > 0)
     balance = np.where(known, balance / (np.median(balance[known]) if known.any() else 1), 1)
     return np.asarray(balance.clip(1 / _MOST_IMBALANCE, _MOST_IMBALANCE), np.float32)

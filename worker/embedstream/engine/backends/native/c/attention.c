@@ -1,4 +1,5 @@
-// One head of one text, in float32, TILE_ROWS queries at a time. Memory grows with the length, not its square.
+// One head of one text, in float32, TILE_ROWS queries at a time. So memory grows with the text's length,
+// and not with its square.
 #include <math.h>
 
 #include "tile.h"
@@ -20,13 +21,15 @@ INLINE void transpose(Matrix keys, size_t length, int head_size, float *transpos
 }
 
 // `scores` is [panel of tokens][TILE_ROWS][PANEL].
-INLINE void score(Matrix queries, const float *keys, int length, int head_size, const float *bias, float *scores) {
+INLINE void score(Matrix queries, const float *keys, int length, int head_size, const float *bias,
+                  float *scores) {
     for (int token = 0; token < length; token += PANEL, scores += TILE_ROWS * PANEL) {
         Tile tile = {0};
         if (bias) FOR_EACH_SUM(row, v) tile.float32[row][v] = load(bias + token + v * LANES - row);
-        const float *query = queries.values;
-        for (int first = 0; first < head_size; first += PANEL, query += queries.panel_stride, keys += PANEL * PANEL)
+        for (int first = 0; first < head_size; first += PANEL, keys += PANEL * PANEL) {
+            const float *query = at(queries, 0, first);
             UNROLLED for (int i = 0; i < PANEL; i++) step(&tile, FLOAT32, query + i, PANEL, keys + i * PANEL);
+        }
         FOR_EACH_SUM(row, v) store(scores + row * PANEL + v * LANES, tile.float32[row][v]);
     }
 }
@@ -58,16 +61,18 @@ INLINE void weigh(float *scores, int length, float *factors) {
 }
 
 // One panel of channels of the weighted mean, for the first `rows` queries.
-INLINE void mix(const float *weights, const float *factors, const float *values, int length, int rows, float *y) {
+INLINE void mix(const float *weights, const float *factors, const float *values, int length, int rows,
+                float *y) {
     Tile tile = {0};
     for (; length >= PANEL; length -= PANEL, weights += TILE_ROWS * PANEL, values += PANEL * PANEL)
         UNROLLED for (int i = 0; i < PANEL; i++) step(&tile, FLOAT32, weights + i, PANEL, values + i * PANEL);
     for (int i = 0; i < length; i++) step(&tile, FLOAT32, weights + i, PANEL, values + i * PANEL);
-    FOR_EACH_SUM(row, v) if (row < rows) store(y + row * PANEL + v * LANES, tile.float32[row][v] * factors[row]);
+    FOR_EACH_SUM(row, v)
+        if (row < rows) store(y + row * PANEL + v * LANES, tile.float32[row][v] * factors[row]);
 }
 
-// `qkv` starts with the head's query, key and value columns. Both matrices have whole panels together. The
-// last tile of queries runs on into whatever follows the text, and those rows' results are dropped.
+// `qkv` starts with the head's query, key and value columns. The last
+// tile of queries runs on into whatever follows the text, and those rows' results are dropped.
 // `bias` is NULL, or points at distance 0 and reaches PANEL further than the text in both directions.
 void attend(Matrix qkv, int length, int head_size, const float *bias, void *scratch, Matrix y) {
     float *keys = scratch, *scores = keys + (size_t)round_up(length, PANEL) * head_size, factors[TILE_ROWS];
@@ -75,7 +80,9 @@ void attend(Matrix qkv, int length, int head_size, const float *bias, void *scra
     for (int token = 0; token < length; token += TILE_ROWS) {
         score(from(qkv, token, 0), keys, length, head_size, bias ? bias - token : NULL, scores);
         weigh(scores, length, factors);
-        for (int first = 0; first < head_size; first += PANEL)
-            mix(scores, factors, at(qkv, 0, 2 * head_size + first), length, length - token, at(y, token, first));
+        for (int first = 0; first < head_size; first += PANEL) {
+            const float *values = at(qkv, 0, 2 * head_size + first);
+            mix(scores, factors, values, length, length - token, at(y, token, first));
+        }
     }
 }

@@ -15,10 +15,11 @@
 #define TIMED(kernel, call) call
 #endif
 
-enum { FEWEST_SHARED_ROWS = 18, MOST_HELPERS = 63 };
+// A block of rows should fit in a core's second cache.
+enum { MOST_ROWS = 96, FEWEST_SHARED_ROWS = 18, MOST_HELPERS = 63 };
 
 // What Python needs to know of this instruction set.
-const int panel = PANEL, most_rows = MOST_ROWS, width_unit = WIDTH_UNIT, int16_is_faster = INT16_IS_FASTER;
+const int panel = PANEL, tile_rows = TILE_ROWS, width_unit = WIDTH_UNIT, int16_is_faster = INT16_IS_FASTER;
 
 static atomic_int busy_threads;  // in all passes of this process
 
@@ -27,7 +28,8 @@ typedef struct {
     const int32_t *ids, *positions, *starts;
     int texts, longest, cores;
     int blocks;
-    Matrix hidden, qkv, context;
+    Matrix x, qkv, context;
+    float *hidden;
     atomic_long next_task, done_tasks;
     struct Helper {
         pthread_t thread;
@@ -45,10 +47,10 @@ typedef struct {
 
 static void *allocate(size_t size) { return aligned_alloc(64, (size + 63) / 64 * 64); }
 
-// A product writes such a matrix from front to back, and attention reads it so. The spare row keeps its
-// panels from all falling on the same few places in a cache.
-static Matrix allocate_by_panels(size_t rows, size_t columns) {
-    return (Matrix){allocate(sizeof(float) * (rows | 1) * columns), PANEL, (rows | 1) * PANEL};
+// With an odd number of rows, the panels do not all fall on the same few places in a cache.
+static Matrix allocate_matrix(int rows, size_t columns) {
+    size_t room = (round_up(rows, TILE_ROWS) + TILE_ROWS) | 1;  // attention reads up to a tile past a text
+    return (Matrix){allocate(sizeof(float) * room * columns), room * PANEL};
 }
 
 static bool make_scratch(const Pass *pass, Scratch *scratch) {
@@ -57,7 +59,7 @@ static bool make_scratch(const Pass *pass, Scratch *scratch) {
     if (layer->down.inputs > widest) widest = layer->down.inputs;
     scratch->packed = allocate(packed_inputs_size(MOST_ROWS, widest));
     scratch->attention = allocate(attention_scratch_size(pass->longest, pass->encoder->head_size));
-    scratch->inner = allocate_by_panels(MOST_ROWS, layer->up.outputs);
+    scratch->inner = allocate_matrix(MOST_ROWS, layer->up.outputs);
     return scratch->packed && scratch->attention && scratch->inner.values;
 }
 
@@ -72,37 +74,52 @@ static void apply(const Linear *linear, Matrix x, int rows, Finish finish, Matri
     TIMED(finish >= GELU ? ACTIVATED_PRODUCTS : PRODUCTS, multiply(linear, scratch->packed, rows, finish, y));
 }
 
-static void look_up(const Pass *pass, size_t first, int rows, float *x, int stride) {
+// Rows and columns of padding get zeros.
+static void look_up(const Pass *pass, int first, int rows, Matrix x) {
     const Encoder *encoder = pass->encoder;
-    size_t width = encoder->after_embedding.width;
-    for (size_t token = first; token < first + rows; token++, x += stride) {
-        const float *word = encoder->words + pass->ids[token] * width;
-        const float *position = encoder->positions + pass->positions[token] * width;
-        for (size_t i = 0; i < width; i++) x[i] = word[i] + position[i];
-        memset(x + width, 0, sizeof(float) * (stride - width));
+    int width = encoder->after_embedding.width;
+    for (int column = 0; column < encoder->layers->qkv.inputs; column += PANEL)
+        memset(at(x, 0, column), 0, sizeof(float) * round_up(rows, TILE_ROWS) * PANEL);
+    for (int row = 0; row < rows; row++) {
+        const float *word = encoder->words + (size_t)pass->ids[first + row] * width;
+        const float *position = encoder->positions + (size_t)pass->positions[first + row] * width;
+        int i = 0;
+        for (; i + LANES <= width; i += LANES) store(at(x, row, i), load(word + i) + load(position + i));
+        for (; i < width; i++) *at(x, row, i) = word[i] + position[i];
+    }
+}
+
+static void copy_out(Matrix x, int rows, int width, float *hidden) {
+    for (int row = 0; row < rows; row++, hidden += width) {
+        int i = 0;
+        for (; i + LANES <= width; i += LANES) store(hidden + i, load(at(x, row, i)));
+        for (; i < width; i++) hidden[i] = *at(x, row, i);
     }
 }
 
 // All that follows the attention of layer `depth` - 1, and comes before that of layer `depth`.
 static void run_block(const Pass *pass, int depth, int block, Scratch *scratch) {
     const Encoder *encoder = pass->encoder;
-    int tokens = pass->starts[pass->texts], stride = pass->hidden.row_stride;
+    int tokens = pass->starts[pass->texts], width = encoder->after_embedding.width;
     size_t tiles = round_up(tokens, TILE_ROWS) / TILE_ROWS, first = tiles * block / pass->blocks * TILE_ROWS;
     int rows = lesser(tiles * (block + 1) / pass->blocks * TILE_ROWS, tokens) - first;
-    Matrix x = from(pass->hidden, first, 0);
+    Matrix x = from(pass->x, first, 0);
 
     if (depth == 0) {
-        TIMED(NORMS, look_up(pass, first, rows, x.values, stride));
-        TIMED(NORMS, normalize(&encoder->after_embedding, x.values, rows, stride));
+        TIMED(NORMS, look_up(pass, first, rows, x));
+        TIMED(NORMS, normalize(&encoder->after_embedding, x, rows));
     } else {
         const Layer *layer = &encoder->layers[depth - 1];
         apply(&layer->out, from(pass->context, first, 0), rows, ADD_TO_OUTPUT, x, scratch);
-        TIMED(NORMS, normalize(&layer->after_attention, x.values, rows, stride));
+        TIMED(NORMS, normalize(&layer->after_attention, x, rows));
         apply(&layer->up, x, rows, encoder->activation, scratch->inner, scratch);
         apply(&layer->down, scratch->inner, rows, ADD_TO_OUTPUT, x, scratch);
-        TIMED(NORMS, normalize(&layer->after_feed_forward, x.values, rows, stride));
+        TIMED(NORMS, normalize(&layer->after_feed_forward, x, rows));
     }
-    if (depth < encoder->depth) apply(&encoder->layers[depth].qkv, x, rows, STORE, from(pass->qkv, first, 0), scratch);
+    if (depth < encoder->depth)
+        apply(&encoder->layers[depth].qkv, x, rows, STORE, from(pass->qkv, first, 0), scratch);
+    else
+        TIMED(NORMS, copy_out(x, rows, width, pass->hidden + first * width));
 }
 
 static void run_head(const Pass *pass, int text, int head, Scratch *scratch) {
@@ -116,17 +133,20 @@ static void run_head(const Pass *pass, int text, int head, Scratch *scratch) {
 
 static void recruit_helpers(Pass *pass);
 
-// The owner returns when the pass is done. A helper returns as soon as its core is wanted for another pass.
+// The owner returns when no task is left. A helper returns as soon as its core is wanted for another pass.
 static void work(Pass *pass, Scratch *scratch, bool owner) {
     int heads = pass->encoder->heads;
-    long per_layer = pass->blocks + (long)pass->texts * heads, tasks = pass->encoder->depth * per_layer + pass->blocks;
-    for (long task, recruited_at = -1; (task = pass->next_task) < tasks && (owner || busy_threads <= pass->cores);) {
+    long per_layer = pass->blocks + (long)pass->texts * heads;
+    long tasks = pass->encoder->depth * per_layer + pass->blocks;
+    long task, recruited_at = -1;
+    while ((task = pass->next_task) < tasks && (owner || busy_threads <= pass->cores)) {
         long depth = task / per_layer, index = task % per_layer, head = index - pass->blocks;
         if (owner && recruited_at < depth) {
             recruit_helpers(pass);
             recruited_at = depth;
         }
-        if (pass->done_tasks < task - (head < 0 ? index : head)) {
+        long first_of_stage = task - (head < 0 ? index : head);
+        if (pass->done_tasks < first_of_stage) {
             sched_yield();  // the wait is shorter than a task, and waking from sleep can take as long
         } else if (atomic_compare_exchange_strong(&pass->next_task, &task, task + 1)) {
             if (head < 0) run_block(pass, depth, index, scratch);
@@ -165,19 +185,21 @@ static int count_blocks(int tokens, int threads) {
     return round_up(round_up(tokens, MOST_ROWS) / MOST_ROWS, threads > 1 ? threads : 1);
 }
 
-// Text `i` has the tokens from starts[i] up to starts[i + 1], and at least one. `hidden` gets a padded row
-// for each token. Returns 0 if there was too little memory, else 1.
+// Text `i` has the tokens from starts[i] up to starts[i + 1], and at least one. `hidden` is
+// [tokens][width]. Returns 0 if there was too little memory, else 1.
 int encode(const Encoder *encoder, const int32_t *ids, const int32_t *positions, const int32_t *starts,
            int texts, int cores, float *hidden) {
     Pass pass = {.encoder = encoder, .ids = ids, .positions = positions, .starts = starts, .texts = texts,
-                 .cores = cores, .hidden = {hidden, encoder->layers->qkv.inputs, PANEL}};
+                 .cores = cores, .hidden = hidden};
     for (int text = 0; text < texts; text++)
         if (starts[text + 1] - starts[text] > pass.longest) pass.longest = starts[text + 1] - starts[text];
     int tokens = starts[texts], context_width = encoder->layers->out.inputs;
-    pass.qkv = allocate_by_panels(tokens, encoder->layers->qkv.outputs);
-    pass.context = allocate_by_panels(tokens, context_width);
+    pass.x = allocate_matrix(tokens, encoder->layers->qkv.inputs);
+    pass.qkv = allocate_matrix(tokens, encoder->layers->qkv.outputs);
+    pass.context = allocate_matrix(tokens, context_width);
     Scratch scratch;
-    bool has_memory = make_scratch(&pass, &scratch) && pass.qkv.values && pass.context.values;
+    bool has_memory =
+        make_scratch(&pass, &scratch) && pass.x.values && pass.qkv.values && pass.context.values;
 
     if (has_memory) {
         for (int padding = encoder->heads * encoder->head_size; padding < context_width; padding += PANEL)
@@ -189,6 +211,7 @@ int encode(const Encoder *encoder, const int32_t *ids, const int32_t *positions,
             if (pass.helpers[i].started) pthread_join(pass.helpers[i].thread, NULL);
     }
     free_scratch(&scratch);
+    free(pass.x.values);
     free(pass.qkv.values);
     free(pass.context.values);
     return has_memory;

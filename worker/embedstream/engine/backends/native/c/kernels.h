@@ -16,16 +16,16 @@ typedef enum { FLOAT32 = 1, INT16 = 2, INT8 = 4 } Arithmetic;
 // What a product does with its sums.
 typedef enum { STORE, ADD_TO_OUTPUT, GELU, GELU_TANH, RELU } Finish;
 
-// Floats, a row for each token. Its columns are in panels, and a row's PANEL floats of one are together.
-// The strides say whether a whole row comes before the next, or a whole panel.
+// Floats, a row for each token, as [panel of columns][row][PANEL]. Each kernel then reads and writes from
+// front to back. A panel has room for whole tiles of rows.
 typedef struct {
     float *values;
-    size_t row_stride, panel_stride;
+    size_t panel_stride;
 } Matrix;
 
 typedef struct {
     Arithmetic arithmetic;
-    int run;  // how many inputs share a scale; a multiple of 16 words, and at most LONGEST_RUN
+    int run;  // how many inputs share a scale; a multiple of LINE_WORDS words, and at most LONGEST_RUN
     int inputs, outputs;
     const float *balance;  // [inputs]: each input is multiplied by this, and its weights were divided by it
     const float *bias;     // [outputs]
@@ -33,7 +33,7 @@ typedef struct {
 } Linear;
 
 typedef struct {
-    const float *gain, *bias;  // [width], padded
+    const float *gain, *bias;  // [width], padded with zeros
     int width;                 // without its padding
     float epsilon;
 } Norm;
@@ -69,7 +69,7 @@ size_t attention_scratch_size(int length, int head_size);
 void attend(Matrix qkv, int length, int head_size, const float *bias, void *scratch, Matrix y);
 
 // norm.c
-void normalize(const Norm *norm, float *x, int rows, int stride);
+void normalize(const Norm *norm, Matrix x, int rows);
 
 // encoder.c
 int encode(const Encoder *encoder, const int32_t *ids, const int32_t *positions, const int32_t *starts,

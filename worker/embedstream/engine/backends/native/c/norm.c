@@ -1,32 +1,42 @@
 // Layer normalization, in place.
 #include <math.h>
 
-#include "kernels.h"
-#include "simd.h"
+#include "tile.h"
 
-enum { CHAINS = 4 };  // of sums, or every addition would wait for the one before
+// The rows of a tile go together, so that their sums need not wait for one another.
+INLINE void normalize_tile(const Norm *norm, Matrix x) {
+    int width = norm->width, whole = width / PANEL * PANEL;
+    Floats sums[TILE_ROWS] = {0}, squares[TILE_ROWS] = {0};
+    float means[TILE_ROWS], factors[TILE_ROWS];
 
-// A row's padding must be zeros, and stays so, since its gain and bias are.
-void normalize(const Norm *norm, float *x, int rows, int stride) {
-    int whole = norm->width / (CHAINS * LANES) * (CHAINS * LANES);
-    for (int row = 0; row < rows; row++, x += stride) {
-        Floats sums[CHAINS] = {0}, squares[CHAINS] = {0};
-        for (int i = 0; i < stride; i += CHAINS * LANES)
-            UNROLLED for (int v = 0; v < CHAINS; v++) sums[v] += load(x + i + v * LANES);
-        float mean = sum_of(sums[0] + sums[1] + (sums[2] + sums[3])) / norm->width;
+    for (int first = 0; first < width; first += PANEL)
+        FOR_EACH_SUM(row, v) sums[row] += load(at(x, row, first) + v * LANES);
+    UNROLLED for (int row = 0; row < TILE_ROWS; row++) means[row] = sum_of(sums[row]) / width;
 
-        for (int i = 0; i < whole; i += CHAINS * LANES) {
-            UNROLLED for (int v = 0; v < CHAINS; v++) {
-                Floats centred = load(x + i + v * LANES) - mean;
-                squares[v] = multiply_add(centred, centred, squares[v]);
-            }
+    for (int first = 0; first < whole; first += PANEL) {
+        FOR_EACH_SUM(row, v) {
+            Floats centred = load(at(x, row, first) + v * LANES) - means[row];
+            squares[row] = multiply_add(centred, centred, squares[row]);
         }
-        float square = sum_of(squares[0] + squares[1] + (squares[2] + squares[3]));
-        for (int i = whole; i < norm->width; i++) square += (x[i] - mean) * (x[i] - mean);
-
-        // If the squares overflow, a factor of 0 would turn the row into the bias: a plausible, wrong result.
-        float factor = isfinite(square) ? 1 / sqrtf(square / norm->width + norm->epsilon) : NAN;
-        for (int i = 0; i < stride; i += LANES)
-            store(x + i, multiply_add((load(x + i) - mean) * factor, load(norm->gain + i), load(norm->bias + i)));
     }
+    UNROLLED for (int row = 0; row < TILE_ROWS; row++) {
+        float square = sum_of(squares[row]);
+        for (int i = whole; i < width; i++)
+            square += (*at(x, row, i) - means[row]) * (*at(x, row, i) - means[row]);
+        // If the squares overflow, a factor of 0 would turn the row into the bias: a plausible, wrong result.
+        factors[row] = isfinite(square) ? 1 / sqrtf(square / width + norm->epsilon) : NAN;
+    }
+
+    for (int first = 0; first < width; first += PANEL) {
+        FOR_EACH_SUM(row, v) {
+            float *values = at(x, row, first) + v * LANES;
+            Floats gain = load(norm->gain + first + v * LANES), bias = load(norm->bias + first + v * LANES);
+            store(values, multiply_add((load(values) - means[row]) * factors[row], gain, bias));
+        }
+    }
+}
+
+// It writes whole tiles of rows. A row's padding must be zeros, and stays so, since its gain and bias are.
+void normalize(const Norm *norm, Matrix x, int rows) {
+    for (int row = 0; row < rows; row += TILE_ROWS) normalize_tile(norm, from(x, row, 0));
 }

@@ -1,8 +1,11 @@
-// y = finish(x * weights + bias), for up to MOST_ROWS rows, from the operands that rounding.c packed.
+// y = finish(x * weights + bias), from the operands that rounding.c packed.
 //
-// One run of one panel of weights stays in the nearest cache while all rows pass by, and so do the panel's
-// totals. The bias, the activation and the residual are applied to the totals while they are there.
+// One run of one panel of weights stays in the nearest cache while all rows pass by. So does that panel of y,
+// where the runs are added up, and it gets its activation before it leaves.
 #include "tile.h"
+
+// Bytes of weights that a tile asks for in each line of steps. Eight tiles then fetch all of the next run.
+enum { FETCHED = LINE_BYTES * PANEL / 8 };
 
 // x * Phi(x), as max(x, 0) - |x| * Phi(-|x|). By formula 7.1.28 of Abramowitz and Stegun, Phi(-a) is a
 // polynomial to the power of -16, within 2e-7. The coefficients have its factors 1/2 and 1/sqrt(2) in them.
@@ -21,85 +24,93 @@ INLINE Floats gelu_tanh(Floats x) {
     return x / (1 + power_of_two(-maximum(splat(-127), exponent)));
 }
 
-// Adds one run of one tile of rows to its totals, [TILE_ROWS][PANEL].
+// One run of one tile of rows: y = before + their product. Meanwhile it fetches what is at `ahead`.
 INLINE void add_run(Arithmetic arithmetic, const TileHeader *inputs, const RunHeader *weights, int words,
-                    float *totals) {
+                    uintptr_t ahead, const float *before, float *y) {
     Tile tile = {0};
-    if (arithmetic == INT8 && INT8_OFFSET != 0) FOR_EACH_SUM(row, v) tile.int8[row][v] = (Sums8)load(weights->first_sums + v * LANES);
+    if (arithmetic == INT8 && INT8_OFFSET != 0)
+        FOR_EACH_SUM(row, v) tile.int8[row][v] = (Sums8)load(weights->first_sums + v * LANES);
 
     const int32_t *x = (const int32_t *)(inputs + 1), *w = (const int32_t *)(weights + 1);
     const int32_t *end = w + words * PANEL;
     do {
-        UNROLLED for (int i = 0; i < LINE_WORDS; i++) step(&tile, arithmetic, x + i, LINE_WORDS, w + i * PANEL);
+        UNROLLED for (int i = 0; i < FETCHED; i += LINE_BYTES, ahead += LINE_BYTES)
+            __builtin_prefetch((void *)ahead);
+        UNROLLED for (int i = 0; i < LINE_WORDS; i++)
+            step(&tile, arithmetic, x + i, LINE_WORDS, w + i * PANEL);
         x += TILE_ROWS * LINE_WORDS;
         w += LINE_WORDS * PANEL;
     } while (w < end);
 
-    FOR_EACH_SUM(row, v) {
-        float *total = totals + row * PANEL + v * LANES;
-        if (arithmetic == FLOAT32) {
-            store(total, load(total) + tile.float32[row][v]);
-        } else {
-            Ints sum = arithmetic == INT8 ? widen8(tile.int8[row][v]) : tile.int16[row][v];
-            Floats scaled = __builtin_convertvector(sum, Floats) * load(weights->scales + v * LANES);
-            store(total, multiply_add(scaled, splat(inputs->scales[row]), load(total)));
+    Floats scales[TILE_VECTORS];
+    FOR_EACH_VECTOR(v) scales[v] = load(weights->scales + v * LANES);
+    UNROLLED for (int row = 0; row < TILE_ROWS; row++) {
+        Floats row_scale = splat(inputs->scales[row]);
+        FOR_EACH_VECTOR(v) {
+            Floats total = load(before + row * PANEL + v * LANES);
+            Ints sum = arithmetic == INT8 ? widen8(tile.int8[row][v]) : (Ints)tile.int16[row][v];
+            if (arithmetic == FLOAT32) total += tile.float32[row][v];
+            else total = multiply_add(__builtin_convertvector(sum, Floats) * scales[v], row_scale, total);
+            store(y + row * PANEL + v * LANES, total);
         }
     }
 }
 
-// The same for all tiles. The weights are too many for any cache, so each tile asks for a share of the next.
-INLINE void add_runs(Arithmetic arithmetic, const char *inputs, const char *weights, int words, int tiles,
-                     float *totals) {
-    uintptr_t ahead = (uintptr_t)weights + run_size(words), share = round_up(run_size(words), 64 * tiles) / tiles;
-    for (; tiles; tiles--, inputs += tile_size(words), totals += TILE_ROWS * PANEL) {
-        for (uintptr_t end = ahead + share; ahead < end; ahead += 64) __builtin_prefetch((void *)ahead);
-        add_run(arithmetic, (const TileHeader *)inputs, (const RunHeader *)weights, words, totals);
+// The same for all tiles, whose `before` are `stride` floats apart. The weights are too many for any cache,
+// so the tiles share out the fetching of those that come next.
+INLINE void add_runs_in(Arithmetic arithmetic, const char *inputs, const char *weights, int words, int tiles,
+                        const float *before, size_t stride, float *y) {
+    uintptr_t ahead = (uintptr_t)weights + run_size(words);
+    for (; tiles; tiles--, inputs += tile_size(words), before += stride, y += TILE_ROWS * PANEL) {
+        add_run(arithmetic, (const TileHeader *)inputs, (const RunHeader *)weights, words, ahead, before, y);
+        ahead += words / LINE_WORDS * FETCHED;
     }
 }
 
 // Each case is compiled by itself. In a function of their own, they have all registers to themselves.
-__attribute__((noinline)) static void add_runs_as(Arithmetic arithmetic, const char *inputs, const char *weights,
-                                                  int words, int tiles, float *totals) {
-    if (arithmetic == FLOAT32) add_runs(FLOAT32, inputs, weights, words, tiles, totals);
-    if (arithmetic == INT16) add_runs(INT16, inputs, weights, words, tiles, totals);
-    if (arithmetic == INT8) add_runs(INT8, inputs, weights, words, tiles, totals);
+__attribute__((noinline)) static void add_runs(Arithmetic arithmetic, const char *inputs, const char *weights,
+                                               int words, int tiles, const float *before, size_t stride,
+                                               float *y) {
+    if (arithmetic == FLOAT32) add_runs_in(FLOAT32, inputs, weights, words, tiles, before, stride, y);
+    if (arithmetic == INT16) add_runs_in(INT16, inputs, weights, words, tiles, before, stride, y);
+    if (arithmetic == INT8) add_runs_in(INT8, inputs, weights, words, tiles, before, stride, y);
 }
 
-INLINE void finish_panel(Finish finish, const float *totals, int rows, float *y, size_t stride) {
-    for (int row = 0; row < rows; row++, totals += PANEL, y += stride) {
+INLINE void finish_panel(Finish finish, const float *bias, int rows, float *y) {
+    for (; rows; rows--, y += PANEL) {
         UNROLLED for (int i = 0; i < PANEL; i += LANES) {
-            Floats total = load(totals + i);
-            if (finish == STORE) store(y + i, total);
-            if (finish == ADD_TO_OUTPUT) store(y + i, total + load(y + i));
+            Floats total = load(y + i);
+            if (finish == ADD_TO_OUTPUT) store(y + i, total + load(bias + i));
             if (finish == GELU) store(y + i, gelu(total));
             if (finish == GELU_TANH) store(y + i, gelu_tanh(total));
-            // A total that overflowed may be -infinity where the true one is positive. That must not become 0.
+            // An overflow may give -infinity where the true total is positive. That must not become 0.
             if (finish == RELU) store(y + i, multiply_add(total, splat(0), maximum(splat(0), total)));
         }
     }
 }
 
+// It writes whole tiles of rows.
 void multiply(const Linear *linear, const void *packed, int rows, Finish finish, Matrix y) {
-    _Alignas(64) float totals[MOST_ROWS * PANEL];
     int tiles = round_up(rows, TILE_ROWS) / TILE_ROWS;
     int all_words = linear->inputs / linear->arithmetic, run_words = linear->run / linear->arithmetic;
     const char *weights = linear->weights;
     for (int output = 0; output < linear->outputs; output += PANEL) {
-        for (int row = 0; row < tiles * TILE_ROWS; row++) memcpy(totals + row * PANEL, linear->bias + output, PANEL * 4);
-
         const char *inputs = packed;
+        const float *bias = linear->bias + output;
+        float *panel = at(y, 0, output), biases[TILE_ROWS * PANEL];
+        FOR_EACH_SUM(row, v) store(biases + row * PANEL + v * LANES, load(bias + v * LANES));
         for (int first = 0; first < all_words; first += run_words) {
             int words = lesser(run_words, all_words - first);
-            add_runs_as(linear->arithmetic, inputs, weights, words, tiles, totals);
+            if (first == 0 && finish != ADD_TO_OUTPUT)
+                add_runs(linear->arithmetic, inputs, weights, words, tiles, biases, 0, panel);
+            else
+                add_runs(linear->arithmetic, inputs, weights, words, tiles, panel, TILE_ROWS * PANEL, panel);
             inputs += tiles * tile_size(words);
             weights += run_size(words);
         }
-        switch (finish) {
-            case STORE: finish_panel(STORE, totals, rows, at(y, 0, output), y.row_stride); break;
-            case ADD_TO_OUTPUT: finish_panel(ADD_TO_OUTPUT, totals, rows, at(y, 0, output), y.row_stride); break;
-            case GELU: finish_panel(GELU, totals, rows, at(y, 0, output), y.row_stride); break;
-            case GELU_TANH: finish_panel(GELU_TANH, totals, rows, at(y, 0, output), y.row_stride); break;
-            case RELU: finish_panel(RELU, totals, rows, at(y, 0, output), y.row_stride); break;
-        }
+        if (finish == ADD_TO_OUTPUT) finish_panel(ADD_TO_OUTPUT, bias, rows, panel);
+        if (finish == GELU) finish_panel(GELU, bias, rows, panel);
+        if (finish == GELU_TANH) finish_panel(GELU_TANH, bias, rows, panel);
+        if (finish == RELU) finish_panel(RELU, bias, rows, panel);
     }
 }

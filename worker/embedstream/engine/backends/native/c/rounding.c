@@ -17,6 +17,7 @@ INLINE float larger(float a, float b) { return a > b ? a : b; }  // NaN if b is
 
 // Not finite if any value is not, so that all that is made from the run is not finite either.
 INLINE float choose_scale(Arithmetic arithmetic, const float *values, int count) {
+    if (arithmetic == FLOAT32) return 1;
     Floats squares[2] = {0}, peaks[2] = {0};  // two of each, or every turn would wait for the one before
     for (int i = 0; i < count; i += 2 * LANES) {
         UNROLLED for (int v = 0; v < 2; v++) {
@@ -37,9 +38,9 @@ INLINE float choose_scale(Arithmetic arithmetic, const float *values, int count)
     return larger(for_peak, sqrtf(larger(first, total - first)) * (1 / INT8_LENGTH));
 }
 
-// Each line of words starts `stride` bytes after the one before.
-INLINE void round_run(Arithmetic arithmetic, const float *values, int count, float scale, int offset, char *to,
-                      int stride) {
+// Each line of words starts `stride` bytes after the one before. An `offset` of 128 makes bytes unsigned.
+INLINE void round_run(Arithmetic arithmetic, const float *values, int count, float scale, int offset,
+                      char *to, int stride) {
     Floats factor = splat(1 / scale);
     for (; count > 0; count -= LINE_WORDS * arithmetic, values += LINE_WORDS * arithmetic, to += stride) {
         UNROLLED for (int i = 0; i < LINE_WORDS * (int)arithmetic; i += LANES) {
@@ -47,7 +48,7 @@ INLINE void round_run(Arithmetic arithmetic, const float *values, int count, flo
             if (arithmetic == INT16) store16(to + 2 * i, nearest(load(values + i) * factor));
             if (arithmetic == INT8) store8(to + i, nearest(load(values + i) * factor));
         }
-        if (offset) UNROLLED for (int i = 0; i < 4 * LINE_WORDS; i++) to[i] ^= offset;
+        if (offset) UNROLLED for (int i = 0; i < LINE_BYTES; i++) to[i] ^= offset;
     }
 }
 
@@ -67,11 +68,12 @@ INLINE void pack_inputs_as(Arithmetic arithmetic, const Linear *linear, Matrix x
                 for (int i = 0; i < count; i += PANEL, panel += x.panel_stride)
                     UNROLLED for (int v = 0; v < PANEL; v += LANES)
                         store(values[row] + i + v, load(panel + v) * load(linear->balance + first + i + v));
-                header->scales[row] = arithmetic == FLOAT32 ? 1 : choose_scale(arithmetic, values[row], count);
+                header->scales[row] = choose_scale(arithmetic, values[row], count);
             }
             for (int row = 0; row < TILE_ROWS; row++) {
-                char *to = (char *)(header + 1) + row * LINE_WORDS * 4;
-                round_run(arithmetic, values[row], count, header->scales[row], offset, to, TILE_ROWS * LINE_WORDS * 4);
+                char *to = (char *)(header + 1) + row * LINE_BYTES;
+                float scale = header->scales[row];
+                round_run(arithmetic, values[row], count, scale, offset, to, TILE_ROWS * LINE_BYTES);
             }
         }
     }
@@ -108,19 +110,22 @@ static int32_t opposite_of_offset(const int8_t *weights, int count) {
     return (int32_t)((uint32_t)last_two << 16 | (uint16_t)first_two);
 }
 
-INLINE void pack_column(Arithmetic arithmetic, const float *weights, int count, RunHeader *header, int column) {
+INLINE void pack_column(Arithmetic arithmetic, const float *weights, int count, RunHeader *header,
+                        int column) {
     int32_t words[LONGEST_RUN];
-    float scale = arithmetic == FLOAT32 ? 1 : choose_scale(arithmetic, weights, count);
+    float scale = choose_scale(arithmetic, weights, count);
     if (arithmetic == INT8 && INT8_SUM_BITS == 16) scale = larger(scale_for_pairs(weights, count), scale);
-    round_run(arithmetic, weights, count, scale, 0, (char *)words, LINE_WORDS * 4);
+    round_run(arithmetic, weights, count, scale, 0, (char *)words, LINE_BYTES);
     header->scales[column] = scale;
     header->first_sums[column] = arithmetic == INT8 ? opposite_of_offset((int8_t *)words, count) : 0;
-    for (int i = 0; i < count / (int)arithmetic; i++) memcpy((int32_t *)(header + 1) + i * PANEL + column, words + i, 4);
+    for (int i = 0; i < count / (int)arithmetic; i++)
+        memcpy((int32_t *)(header + 1) + i * PANEL + column, words + i, 4);
 }
 
 size_t packed_weights_size(const Linear *linear) {
     size_t runs = round_up(linear->inputs, linear->run) / linear->run;
-    return linear->outputs / PANEL * (runs * sizeof(RunHeader) + (size_t)linear->inputs / linear->arithmetic * PANEL * 4);
+    size_t words = linear->inputs / linear->arithmetic;
+    return linear->outputs / PANEL * (runs * sizeof(RunHeader) + words * PANEL * 4);
 }
 
 // `weights` is [outputs][inputs], as torch keeps them.
@@ -129,14 +134,15 @@ void pack_weights(const Linear *linear, const float *weights) {
     for (int output = 0; output < linear->outputs; output += PANEL) {
         for (int first = 0; first < linear->inputs; first += linear->run) {
             int count = lesser(linear->run, linear->inputs - first);
+            RunHeader *header = (RunHeader *)packed;
             for (int column = 0; column < PANEL; column++) {
                 const float *row = weights + (size_t)(output + column) * linear->inputs + first;
                 _Alignas(64) float values[LONGEST_RUN];
                 for (int i = 0; i < count; i += LANES)
                     store(values + i, load(row + i) / load(linear->balance + first + i));
-                if (linear->arithmetic == FLOAT32) pack_column(FLOAT32, values, count, (RunHeader *)packed, column);
-                if (linear->arithmetic == INT16) pack_column(INT16, values, count, (RunHeader *)packed, column);
-                if (linear->arithmetic == INT8) pack_column(INT8, values, count, (RunHeader *)packed, column);
+                if (linear->arithmetic == FLOAT32) pack_column(FLOAT32, values, count, header, column);
+                if (linear->arithmetic == INT16) pack_column(INT16, values, count, header, column);
+                if (linear->arithmetic == INT8) pack_column(INT8, values, count, header, column);
             }
             packed += run_size(count / linear->arithmetic);
         }

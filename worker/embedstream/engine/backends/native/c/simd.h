@@ -11,14 +11,16 @@
 //   sum_of, maximum_of    across the lanes
 //   nearest               integers, by rounding
 //   store16, store8       integers, narrowed
-//   dot16, dot8           sums + the products of the 2 or 4 numbers in each 32-bit word
+//   dot16, dot8           sums + the products of the 2 or 4 numbers in each 32-bit word; sums wrap around
 //   widen8                the sums of dot8, as one 32-bit number for each word
 #pragma once
 #include <stdint.h>
 #include <string.h>
 
 #define INLINE static inline __attribute__((always_inline))
+#ifndef UNROLLED  // the tests' builds do without, to compile in a moment
 #define UNROLLED _Pragma("GCC unroll 32")
+#endif
 #define DECLARE_VECTORS(lanes)                                       \
     enum { LANES = lanes };                                          \
     typedef float Floats __attribute__((vector_size(4 * lanes)));    \

@@ -29,13 +29,21 @@ INLINE void store16(void *to, Ints x) { _mm_storeu_si128(to, narrowed(x)); }
 INLINE void store8(void *to, Ints x) { _mm_storel_epi64(to, _mm_packs_epi16(narrowed(x), narrowed(x))); }
 
 #ifdef DOT_PRODUCT
-typedef Ints Sums8;
-INLINE Ints dot16(Ints sums, Ints x, Ints w) { return (Ints)_mm256_dpwssd_epi32((__m256i)sums, (__m256i)x, (__m256i)w); }
-INLINE Sums8 dot8(Sums8 sums, Ints x, Ints w) { return (Ints)_mm256_dpbusd_epi32((__m256i)sums, (__m256i)x, (__m256i)w); }
-INLINE Ints widen8(Sums8 sums) { return sums; }
+typedef Unsigned Sums8;
+INLINE Unsigned dot16(Unsigned sums, Ints x, Ints w) {
+    return (Unsigned)_mm256_dpwssd_epi32((__m256i)sums, (__m256i)x, (__m256i)w);
+}
+INLINE Sums8 dot8(Sums8 sums, Ints x, Ints w) {
+    return (Sums8)_mm256_dpbusd_epi32((__m256i)sums, (__m256i)x, (__m256i)w);
+}
+INLINE Ints widen8(Sums8 sums) { return (Ints)sums; }
 #else
 typedef uint16_t Sums8 __attribute__((vector_size(4 * LANES)));
-INLINE Ints dot16(Ints sums, Ints x, Ints w) { return sums + (Ints)_mm256_madd_epi16((__m256i)x, (__m256i)w); }
-INLINE Sums8 dot8(Sums8 sums, Ints x, Ints w) { return sums + (Sums8)_mm256_maddubs_epi16((__m256i)x, (__m256i)w); }
+INLINE Unsigned dot16(Unsigned sums, Ints x, Ints w) {
+    return sums + (Unsigned)_mm256_madd_epi16((__m256i)x, (__m256i)w);
+}
+INLINE Sums8 dot8(Sums8 sums, Ints x, Ints w) {
+    return sums + (Sums8)_mm256_maddubs_epi16((__m256i)x, (__m256i)w);
+}
 INLINE Ints widen8(Sums8 sums) { return (Ints)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1)); }
 #endif

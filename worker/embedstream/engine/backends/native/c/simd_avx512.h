@@ -16,14 +16,22 @@ INLINE void store8(void *to, Ints x) { _mm_storeu_si128(to, _mm512_cvtsepi32_epi
 
 #ifdef DOT_PRODUCT
 enum { INT16_IS_FASTER = 1 };
-typedef Ints Sums8;
-INLINE Ints dot16(Ints sums, Ints x, Ints w) { return (Ints)_mm512_dpwssd_epi32((__m512i)sums, (__m512i)x, (__m512i)w); }
-INLINE Sums8 dot8(Sums8 sums, Ints x, Ints w) { return (Ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)x, (__m512i)w); }
-INLINE Ints widen8(Sums8 sums) { return sums; }
+typedef Unsigned Sums8;
+INLINE Unsigned dot16(Unsigned sums, Ints x, Ints w) {
+    return (Unsigned)_mm512_dpwssd_epi32((__m512i)sums, (__m512i)x, (__m512i)w);
+}
+INLINE Sums8 dot8(Sums8 sums, Ints x, Ints w) {
+    return (Sums8)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)x, (__m512i)w);
+}
+INLINE Ints widen8(Sums8 sums) { return (Ints)sums; }
 #else
 enum { INT16_IS_FASTER = 0 };  // its multiplication and addition take the two ports that two FMAs would
 typedef uint16_t Sums8 __attribute__((vector_size(4 * LANES)));
-INLINE Ints dot16(Ints sums, Ints x, Ints w) { return sums + (Ints)_mm512_madd_epi16((__m512i)x, (__m512i)w); }
-INLINE Sums8 dot8(Sums8 sums, Ints x, Ints w) { return sums + (Sums8)_mm512_maddubs_epi16((__m512i)x, (__m512i)w); }
+INLINE Unsigned dot16(Unsigned sums, Ints x, Ints w) {
+    return sums + (Unsigned)_mm512_madd_epi16((__m512i)x, (__m512i)w);
+}
+INLINE Sums8 dot8(Sums8 sums, Ints x, Ints w) {
+    return sums + (Sums8)_mm512_maddubs_epi16((__m512i)x, (__m512i)w);
+}
 INLINE Ints widen8(Sums8 sums) { return (Ints)_mm512_madd_epi16((__m512i)sums, _mm512_set1_epi16(1)); }
 #endif

@@ -22,20 +22,20 @@ INLINE void store8(void *to, Ints x) {
     memcpy(to, &bytes, LANES);
 }
 
-INLINE Ints dot16(Ints sums, Ints x, Ints w) {
+INLINE Unsigned dot16(Unsigned sums, Ints x, Ints w) {
     int32x4_t low = vmull_s16(vget_low_s16((int16x8_t)x), vget_low_s16((int16x8_t)w));
     int32x4_t high = vmull_high_s16((int16x8_t)x, (int16x8_t)w);
-    return (Ints)vaddq_s32((int32x4_t)sums, vpaddq_s32(low, high));
+    return sums + (Unsigned)vpaddq_s32(low, high);
 }
 
-typedef Ints Sums8;
+typedef Unsigned Sums8;
 INLINE Sums8 dot8(Sums8 sums, Ints x, Ints w) {
 #ifdef DOT_PRODUCT
-    return (Ints)vdotq_s32((int32x4_t)sums, (int8x16_t)x, (int8x16_t)w);
+    return (Sums8)vdotq_s32((int32x4_t)sums, (int8x16_t)x, (int8x16_t)w);
 #else
     int16x8_t low = vmull_s8(vget_low_s8((int8x16_t)x), vget_low_s8((int8x16_t)w));
     int16x8_t high = vmull_high_s8((int8x16_t)x, (int8x16_t)w);
-    return (Ints)vpadalq_s16((int32x4_t)sums, vpaddq_s16(low, high));  // 2 * 127 * 127 fits in 16 bits
+    return sums + (Sums8)vpaddlq_s16(vpaddq_s16(low, high));  // 2 * 127 * 127 fits in 16 bits
 #endif
 }
-INLINE Ints widen8(Sums8 sums) { return sums; }
+INLINE Ints widen8(Sums8 sums) { return (Ints)sums; }

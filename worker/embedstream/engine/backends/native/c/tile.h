@@ -6,12 +6,13 @@
 #include "kernels.h"
 #include "simd.h"
 
-enum { LINE_WORDS = 16, LONGEST_RUN = 256, MOST_ROWS = 96 };
+enum { LINE_WORDS = 16, LINE_BYTES = 64 };  // a cache line
+enum { LONGEST_RUN = 256 };
 
 // Only the sums of the arithmetic in use exist once it is compiled, and they take most of the registers.
 typedef struct {
     Floats float32[TILE_ROWS][TILE_VECTORS];
-    Ints int16[TILE_ROWS][TILE_VECTORS];
+    Unsigned int16[TILE_ROWS][TILE_VECTORS];
     Sums8 int8[TILE_ROWS][TILE_VECTORS];
 } Tile;
 
@@ -28,7 +29,7 @@ typedef struct {
 } TileHeader;
 
 INLINE float *at(Matrix matrix, size_t row, size_t column) {
-    return matrix.values + row * matrix.row_stride + column / PANEL * matrix.panel_stride;
+    return matrix.values + column / PANEL * matrix.panel_stride + row * PANEL + column % PANEL;
 }
 INLINE Matrix from(Matrix matrix, size_t row, size_t column) {
     matrix.values = at(matrix, row, column);
@@ -38,33 +39,45 @@ INLINE Matrix from(Matrix matrix, size_t row, size_t column) {
 INLINE size_t run_size(int words) { return sizeof(RunHeader) + (size_t)words * PANEL * 4; }
 INLINE size_t tile_size(int words) { return sizeof(TileHeader) + (size_t)words * TILE_ROWS * 4; }
 
+#define FOR_EACH_VECTOR(v) UNROLLED for (int v = 0; v < TILE_VECTORS; v++)
+#define FOR_EACH_SUM(row, v) UNROLLED for (int row = 0; row < TILE_ROWS; row++) FOR_EACH_VECTOR(v)
+
+// Where multiplying and adding are two instructions, a row is faster with all its multiplications first.
+#ifdef DOT_PRODUCT
+#define ADD_PRODUCTS(sums, dot, x, w) FOR_EACH_VECTOR(v) sums[v] = dot(sums[v], x, w[v])
+#else
+#define ADD_PRODUCTS(sums, dot, x, w)                              \
+    __typeof__(*sums) products[TILE_VECTORS] = {0};                \
+    FOR_EACH_VECTOR(v) products[v] = dot(products[v], x, w[v]);    \
+    FOR_EACH_VECTOR(v) PIN(products[v]);                           \
+    FOR_EACH_VECTOR(v) sums[v] += products[v]
+#endif
+
 // Unpinned, compilers regroup the additions of many steps, and run out of registers.
-INLINE void accumulate(Tile *tile, Arithmetic arithmetic, int row, int v, Ints x, Ints w) {
+INLINE void add_to_row(Tile *tile, Arithmetic arithmetic, int row, Ints x, const Ints *w) {
     if (arithmetic == FLOAT32) {
-        tile->float32[row][v] = multiply_add((Floats)x, (Floats)w, tile->float32[row][v]);
-        PIN(tile->float32[row][v]);
+        FOR_EACH_VECTOR(v)
+            tile->float32[row][v] = multiply_add((Floats)x, (Floats)w[v], tile->float32[row][v]);
+        FOR_EACH_VECTOR(v) PIN(tile->float32[row][v]);
+        PIN(x);  // so that no sum moves into its register, and has to be moved back
     } else if (arithmetic == INT16) {
-        tile->int16[row][v] = dot16(tile->int16[row][v], x, w);
-        PIN(tile->int16[row][v]);
+        ADD_PRODUCTS(tile->int16[row], dot16, x, w);
+        FOR_EACH_VECTOR(v) PIN(tile->int16[row][v]);
     } else {
-        tile->int8[row][v] = dot8(tile->int8[row][v], x, w);
-        PIN(tile->int8[row][v]);
+        ADD_PRODUCTS(tile->int8[row], dot8, x, w);
+        FOR_EACH_VECTOR(v) PIN(tile->int8[row][v]);
     }
 }
 
 // The rows' words are `row_stride` words apart, and the columns' words next to each other.
-INLINE void step(Tile *tile, Arithmetic arithmetic, const void *rows, size_t row_stride, const void *columns) {
+INLINE void step(Tile *tile, Arithmetic arithmetic, const void *rows, int row_stride, const void *columns) {
     Ints w[TILE_VECTORS];
-    UNROLLED for (int v = 0; v < TILE_VECTORS; v++) {
-        w[v] = (Ints)load((const int32_t *)columns + v * LANES);
-        PIN(w[v]);  // or it may be loaded again for each row
-    }
+    FOR_EACH_VECTOR(v) w[v] = (Ints)load((const int32_t *)columns + v * LANES);
+    FOR_EACH_VECTOR(v) PIN(w[v]);  // or it may be loaded again for each row
     UNROLLED for (int row = 0; row < TILE_ROWS; row++) {
         int32_t word;
         memcpy(&word, (const int32_t *)rows + row * row_stride, sizeof word);
-        UNROLLED for (int v = 0; v < TILE_VECTORS; v++) accumulate(tile, arithmetic, row, v, word + (Ints){0}, w[v]);
+        add_to_row(tile, arithmetic, row, word + (Ints){0}, w);
     }
+    FOR_EACH_VECTOR(v) PIN(w[v]);
 }
-
-#define FOR_EACH_SUM(row, v) \
-    UNROLLED for (int row = 0; row < TILE_ROWS; row++) UNROLLED for (int v = 0; v < TILE_VECTORS; v++)
