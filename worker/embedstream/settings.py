@@ -83,7 +83,7 @@ class ModelSettings:
     trust_remote_code: bool = setting(False, "Run Python code that comes with the model")
     device: str = setting("auto", "cpu or cuda[:N]; auto is cuda where there is one")
     dtype: Literal["auto", "float32", "bfloat16", "float16", "int16", "int8"] = setting(
-        "auto", "Type to compute in; on a CPU, auto is the fastest that is within 1e-3 of float32"
+        "auto", "Type to compute in; on a CPU, auto is int16 where that is faster and close enough"
     )
     pooling: str | None = setting(
         None, "mean, cls, last-token, max, mean-sqrt-len or weighted-mean", default="the model's"

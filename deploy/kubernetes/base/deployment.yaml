@@ -58,6 +58,6 @@ spec:
             - {name: scratch, mountPath: /tmp, subPath: tmp}
             - {name: scratch, mountPath: /home/embedstream, subPath: home}
       volumes:
-        # With a ReadWriteMany claim instead, a new pod need not download and export the model.
+        # With a ReadWriteMany claim instead, a new pod need not download and probe the model.
         - {name: models, emptyDir: {}}
         - {name: scratch, emptyDir: {}}

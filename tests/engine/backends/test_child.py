@@ -26,6 +26,17 @@ def test_one_process_serves_all_calls_whatever_they_print_or_raise():
     assert not psutil.pid_exists(pid)
 
 
+def test_neither_a_python_that_prints_as_it_starts_nor_an_odd_search_path_gets_in_the_way(
+    tmp_path, monkeypatch
+):
+    (tmp_path / "sitecustomize.py").write_text(
+        "print('tracing is on\\nand', end='', flush=True); print('later')"
+    )
+    monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path, tmp_path, None])
+    with Child() as child:
+        assert child.call(abs, -1) == 1
+
+
 def test_a_child_that_dies_is_reported_and_replaced():
     with Child() as child:
         with pytest.raises(ChildFailed, match="status 7"):

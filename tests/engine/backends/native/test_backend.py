@@ -127,6 +127,13 @@ def _renamed(name, endings):
     return next((name.replace(old, new) for old, new in endings.items() if name.endswith(old)), name)
 
 
+def test_settings_with_no_bearing_on_a_vector_are_let_through(load, folder):
+    edit_json(
+        folder / "config.json", task_specific_params={"a": 10**30}, pooler_type="first", return_dict=False
+    )
+    assert load(folder).backend.name == "native"
+
+
 def test_mpnets_buckets_are_transformers():
     import torch
     from transformers.models.mpnet.modeling_mpnet import MPNetEncoder

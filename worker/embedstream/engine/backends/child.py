@@ -19,6 +19,8 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+_READY = b"answers follow\n"  # whatever Python's own start-up prints comes before it
+
 
 class ChildFailed(Exception):
     """The process died, or the function raised something other than an EmbedstreamError."""
@@ -44,8 +46,8 @@ class Child:
             result: T
             result, error, trace = pickle.load(process.stdout)
         except (OSError, EOFError, pickle.UnpicklingError):
-            status = process.wait()
             self.close()
+            status = process.returncode
             raise ChildFailed(f"its process ended with status {status}, perhaps for lack of memory") from None
         if error:
             log.debug("In the child process: %s", trace)
@@ -67,15 +69,22 @@ class Child:
 
 def _start() -> subprocess.Popen[bytes]:
     try:
-        return subprocess.Popen(
+        process = subprocess.Popen(
             [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+            env=os.environ
+            | {
+                "PYTHONPATH": os.pathsep.join(entry for entry in sys.path if entry and isinstance(entry, str))
+            },
         )
     except OSError as error:
         raise ChildFailed(f"its process cannot start: {error}") from None
+    assert process.stdout is not None
+    while (line := process.stdout.readline()) and not line.endswith(_READY):
+        log.debug("The child process printed: %r", line)
+    return process
 
 
 def serve() -> None:
@@ -83,6 +92,8 @@ def serve() -> None:
     orders, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # libraries print
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # and some ask questions
+    answers.write(_READY)
+    answers.flush()
     calls: queue.SimpleQueue[Any] = queue.SimpleQueue()
     threading.Thread(target=_read_until_closed, args=(orders, calls), daemon=True).start()
     while True:

@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 _PROMISED_ERROR = 1e-3
 _WANTED_PROBE_ERROR = _PROMISED_ERROR / 1.5  # the worst of a few probes is not the worst of all texts
-_WANTED_MEAN_COSINE = 0.997
+_WANTED_MEAN_COSINE, _WANTED_COSINE = 0.997, 0.98
 # Pooling could hide a wrong position, so each token is compared too. Its rounding is not averaged away.
 _MOST_TOKEN_ERROR = {"float32": 1e-3, "int16": 2e-2}
 _BATCH_TOKENS = 384
@@ -115,7 +115,8 @@ class NativeBackend:
         )
         if dtype == "int8":
             close = Closeness.between(vectors, expected)
-            return close.will_do and (close.mean >= _WANTED_MEAN_COSINE or not with_margin), str(close)
+            wanted = close.mean >= _WANTED_MEAN_COSINE and close.worst >= _WANTED_COSINE
+            return wanted if with_margin else close.will_do, str(close)
         if (error := worst_error(hidden, self._reference.hidden)) > _MOST_TOKEN_ERROR[dtype]:
             return False, f"a relative error of {error:.1e} to transformers on a token of the probe texts"
         error = worst_error(vectors, expected)

@@ -2,6 +2,7 @@
 
 import hashlib
 import importlib.metadata
+import json
 import logging
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,7 +35,7 @@ class Reference:
 
 def load_reference(model: Model, shape: Shape, call: Caller) -> Reference:
     texts = _probes(model, shape)
-    key = [model.weights_digest, model.config, texts, importlib.metadata.version("transformers")]
+    key = [model.weights_digest, json.dumps(model.config), texts, importlib.metadata.version("transformers")]
     path = model.cache_dir / "probes" / f"{digest_of(key)[:32]}.bin"
     if (content := _read(path)) is None:
         log.info("Computing probe vectors of %s with transformers, to check the kernels against.", model.name)
