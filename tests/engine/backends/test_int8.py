@@ -125,5 +125,5 @@ def test_a_graph_with_nothing_to_quantize_is_refused(graph, tmp_path):
 
 @pytest.mark.parametrize("settings", [{"backend": "torch"}, {"device": "cuda"}])
 def test_int8_is_refused_where_it_cannot_run(tiny_model, settings):
-    with pytest.raises(SettingsError, match="int8 runs in ONNX Runtime, on the CPU"):
+    with pytest.raises(SettingsError, match="int8 runs on the CPU"):
         load(tiny_model, dtype="int8", **settings)

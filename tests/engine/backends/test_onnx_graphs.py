@@ -245,7 +245,9 @@ def test_cuda_never_falls_back_to_the_cpu(sketch, monkeypatch):
         load(folder, device="cuda:1")
 
 
-def test_without_the_extra_onnx_is_refused_with_the_cure_and_auto_is_torch(tiny_model, monkeypatch):
+def test_without_the_extra_onnx_is_refused_with_the_cure_and_auto_is_torch(
+    tiny_model, monkeypatch, without_kernels
+):
     monkeypatch.setattr(backends, "find_spec", lambda name: None)
     for settings in ({"backend": "onnx"}, {"dtype": "int8"}):
         with pytest.raises(ModelError, match=r"pip install '\.\[onnx\]'"):
