@@ -52,7 +52,6 @@ class NativeBackend:
         self._head = model.head.on(_TextByText())  # a model without one is refused before a long download
         self.dimensions = self._head.dimensions
         self.lanes = usable_cores(settings)
-        self.instruction_set = self._kernels.instruction_set
         sort_tensors(shape, model.read_checkpoint())  # declines at once what the reference would take long to
         self._reference = load_reference(model, shape, call)
 
