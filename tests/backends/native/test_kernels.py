@@ -52,7 +52,7 @@ class Matrix(ctypes.Structure):
 
     def __init__(self, kernels, values, unit=None, spare_rows=0):
         self.shape, tile = values.shape, ctypes.c_int.in_dll(kernels.library, "tile_rows").value
-        rows, unit = -(-len(values) // tile) * tile + spare_rows * tile, unit or kernels.width_unit
+        rows, unit = -(-(len(values) + spare_rows) // tile) * tile, unit or kernels.width_unit
         padded = np.pad(values, [(0, 0), (0, -values.shape[1] % unit)])
         padded = np.pad(padded, [(0, rows - len(values)), (0, 0)], constant_values=np.nan)
         self.panels = np.ascontiguousarray(padded.reshape(rows, -1, kernels.panel).swapaxes(0, 1), np.float32)
@@ -166,12 +166,16 @@ def attend(kernels, query, key, value, by_distance=None):
     length, size = query.shape
     padding, library = -size % kernels.panel, kernels.library
     parts = [np.pad(part, [(0, 0), (0, padding)]) for part in (query, key, value)]
-    qkv = Matrix(kernels, np.hstack(parts), kernels.panel, spare_rows=1)
+    qkv = Matrix(kernels, np.hstack(parts), kernels.panel, spare_rows=7)
     y = Matrix(kernels, np.full(query.shape, np.nan), kernels.panel)
     library.attention_scratch_size.restype = ctypes.c_size_t
-    scratch = np.full(library.attention_scratch_size(length, size + padding) // 4, np.nan, np.float32)
+    floats = library.attention_scratch_size(length, size + padding) // 4
+    block = np.full(floats + 15, np.nan, np.float32)
+    scratch = block[-block.ctypes.data % 64 // 4 :]  # on a cache line
     bias = None if by_distance is None else pointer(by_distance[len(by_distance) // 2 :])
     library.attend(qkv, length, size + padding, bias, pointer(scratch), y)
+    assert np.isnan(scratch[floats:]).all()
+    assert np.isnan(y.panels[:, length:]).all(), "those rows are another text's"
     return y.read()
 
 
@@ -186,12 +190,15 @@ def distances(length):
 
 @pytest.mark.parametrize("spread", [0.3, 30])
 def test_attention_of_any_size_is_numpys(kernels, spread, chance):
-    for length, size in [(1, 1), (2, 64), (16, 32), (33, 26), (193, 8), *chance.integers(1, 80, (4, 2))]:
+    edges = [
+        (lanes * vectors + more, 5) for lanes in (4, 8, 16) for vectors in range(1, 5) for more in (0, 1)
+    ]
+    for length, size in [(1, 1), (2, 64), (33, 26), (193, 8), *edges, *chance.integers(1, 80, (4, 2))]:
         query, key, value = np.float32(chance.normal(size=(3, length, size)))
         query *= spread
         reach = length + kernels.panel
         by_distance = np.float32(chance.normal(size=2 * reach))
-        for bias, added in ((None, 0), (by_distance, by_distance[reach + distances(length)])):
+        for bias, added in ((None, 0), (by_distance, by_distance[reach - distances(length)])):
             expected = softmax((np.float64(query) @ key.T + added) * math.log(2)) @ value
             assert abs(attend(kernels, query, key, value, bias) - expected).max() < 2e-5 * max(spread, 1)
 
@@ -295,13 +302,13 @@ def encode_in_numpy(checkpoint, ids):
     return x
 
 
-@each(FASTEST)
+@each(ALL)
 @pytest.mark.parametrize(
     "model",
     [
         ("bert", 3, 26, 130, Finish.GELU),
         ("mpnet", 1, 41, 7, Finish.RELU),
-        ("roberta", 5, 3, 64, Finish.GELU_TANH),
+        ("roberta", 5, 3, 300, Finish.GELU_TANH),
     ],
     ids=lambda model: model[0],
 )

@@ -75,7 +75,7 @@ class Packer:
         )
         if checkpoint.distance_bias:
             encoder.reach = reach = shape.most_tokens + self._kernels.panel
-            by_distance = checkpoint.distance_bias.as_float32()[distance_buckets(np.arange(-reach, reach))]
+            by_distance = checkpoint.distance_bias.as_float32()[distance_buckets(-np.arange(-reach, reach))]
             encoder.distance_bias = self._keep(np.ascontiguousarray(by_distance.T * _LOG2_E))
         return encoder
 

@@ -1,95 +1,152 @@
-// One head of one text, in float32, TILE_ROWS queries at a time. So memory grows with the text's length,
-// and not with its square.
+// One head of one text, in float32, for a few vectors of queries at a time. So memory grows with the text's
+// length, and not with its square.
+//
+// Each query has a lane to itself. Softmax then needs nothing from other lanes, and keys and values are read
+// where they lie, a number at a time.
 #include <math.h>
+#include <stdbool.h>
 
 #include "tile.h"
 
+enum { MOST_VECTORS = 3, ROWS = REGISTERS / 4 };  // the sums take three quarters of the registers
+typedef Floats Sums[ROWS][MOST_VECTORS];
+#define FOR_EACH_IN_SUMS(row, v) FOR_EACH_OF(ROWS, row) FOR_EACH_OF(vectors, v)
+_Static_assert(ROWS - 1 <= SPARE_ROWS, "the last keys would be read from past the matrix");
+
+// The queries that are worked on together.
+typedef struct {
+    int vectors;
+    Floats *channels;  // [channel][vectors]: the queries, and later their weighted sums of the values
+    Floats *scores;    // [key][vectors], and later the weights
+    Floats *totals;    // [vectors], of the weights
+} Group;
+
 size_t attention_scratch_size(int length, int head_size) {
-    return sizeof(float) * round_up(length, PANEL) * (head_size + TILE_ROWS);
+    return sizeof(Floats) * MOST_VECTORS * ((size_t)1 + head_size + round_up(length, ROWS));
 }
 
-// Into [panel of tokens][channel][PANEL]. Meanwhile it fetches the queries and values on either side.
-INLINE void transpose(Matrix keys, size_t length, int head_size, float *transposed) {
-    size_t apart = head_size / PANEL * keys.panel_stride;
-    memset(transposed + (length - 1) / PANEL * PANEL * head_size, 0, sizeof(float) * PANEL * head_size);
-    for (int first = 0; first < head_size; first += PANEL) {
-        for (size_t token = 0; token < length; token++) {
-            const float *key = at(keys, token, first);
-            float *column = transposed + (token / PANEL * head_size + first) * PANEL + token % PANEL;
-            UNROLLED for (int i = 0; i < PANEL; i += LINE_WORDS) {
-                __builtin_prefetch(key - apart + i, 0, 2);
-                __builtin_prefetch(key + apart + i, 0, 2);
-            }
-            UNROLLED for (int i = 0; i < PANEL; i++) column[i * PANEL] = key[i];
+INLINE void transpose(Floats square[LANES]) {
+    UNROLLED for (int sorted = 1; sorted < LANES; sorted *= 2) {
+        Floats zipped[LANES];
+        FOR_EACH_OF(LANES / 2, i) zip(square[i], square[i + LANES / 2], zipped + 2 * i);
+        FOR_EACH_OF(LANES, i) square[i] = zipped[i];
+    }
+}
+
+// Spare lanes get copies of the last row.
+INLINE void read_queries(Group group, Matrix queries, int rows, int head_size) {
+    for (int v = 0; v < group.vectors; v++) {
+        for (int first = 0; first < head_size; first += LANES) {
+            Floats square[LANES];
+            FOR_EACH_OF(LANES, i) square[i] = load(at(queries, lesser(v * LANES + i, rows - 1), first));
+            transpose(square);
+            FOR_EACH_OF(LANES, i) group.channels[(first + i) * group.vectors + v] = square[i];
         }
     }
 }
 
-// `scores` is [panel of tokens][TILE_ROWS][PANEL].
-INLINE void score(Matrix queries, const float *keys, int length, int head_size, const float *bias,
-                  float *scores) {
-    for (int token = 0; token < length; token += PANEL, scores += TILE_ROWS * PANEL) {
-        Tile tile = {0};
-        if (bias) FOR_EACH_SUM(row, v) tile.float32[row][v] = load(bias + token + v * LANES - row);
-        for (int first = 0; first < head_size; first += PANEL, keys += PANEL * PANEL) {
-            const float *query = at(queries, 0, first);
-            UNROLLED for (int i = 0; i < PANEL; i++)
-                step(&tile, 1, FLOAT32, query + i, PANEL, keys + i * PANEL);
+INLINE void write_means(Group group, int rows, int head_size, Matrix y) {
+    for (int v = 0; v < group.vectors; v++) {
+        Floats square[LANES], factor = 1 / group.totals[v];
+        for (int first = 0; first < head_size; first += LANES) {
+            FOR_EACH_OF(LANES, i) square[i] = group.channels[(first + i) * group.vectors + v] * factor;
+            transpose(square);
+            FOR_EACH_OF(LANES, i) if (v * LANES + i < rows) store(at(y, v * LANES + i, first), square[i]);
         }
-        FOR_EACH_SUM(row, v) store(scores + row * PANEL + v * LANES, tile.float32[row][v]);
+    }
+}
+
+// Adds to each row of sums `x` times that row's number. The numbers are `stride` apart.
+// Loops around it are not unrolled: compilers then regroup the steps, and run out of registers.
+INLINE void add_products(Sums sums, int vectors, const Floats *x, const float *numbers, int stride) {
+    Floats held[MOST_VECTORS];
+    FOR_EACH_OF(vectors, v) held[v] = x[v];
+    FOR_EACH_OF(vectors, v) PIN(held[v]);  // or it may be loaded again for each row
+    FOR_EACH_OF(ROWS, row) {
+        Floats number = splat(numbers[row * stride]);
+        FOR_EACH_OF(vectors, v) sums[row][v] = multiply_add(number, held[v], sums[row][v]);
     }
 }
 
-// Softmax, less its division: each row's factor is left in `factors`.
-INLINE void weigh(float *scores, int length, float *factors) {
-    int panels = round_up(length, PANEL) / PANEL;
-    float *last = scores + (size_t)(panels - 1) * TILE_ROWS * PANEL;
-    for (int i = length - (panels - 1) * PANEL; i < PANEL; i++)
-        UNROLLED for (int row = 0; row < TILE_ROWS; row++) last[row * PANEL + i] = -INFINITY;
-
-    Floats peaks[TILE_ROWS];
-    UNROLLED for (int row = 0; row < TILE_ROWS; row++) peaks[row] = splat(-INFINITY);
-    for (float *panel = scores; panel <= last; panel += TILE_ROWS * PANEL)
-        FOR_EACH_SUM(row, v) peaks[row] = maximum(peaks[row], load(panel + row * PANEL + v * LANES));
-    UNROLLED for (int row = 0; row < TILE_ROWS; row++) peaks[row] = splat(maximum_of(peaks[row]));
-
-    // All rows at once, since each power is a long chain of steps that wait for each other.
-    Floats totals[TILE_ROWS] = {0};
-    for (int token = 0; token < length; token += LANES) {
-        float *first = scores + (size_t)token / PANEL * TILE_ROWS * PANEL + token % PANEL;
-        UNROLLED for (int row = 0; row < TILE_ROWS; row++) {
-            Floats weight = power_of_two(load(first + row * PANEL) - peaks[row]);
-            store(first + row * PANEL, weight);
-            totals[row] += weight;
-        }
+// ROWS rows of the head after that of `qkv`. There may be none, but a fetch from any address is harmless.
+INLINE void fetch_next_head(Matrix qkv, int head_size) {
+    size_t panels = 3 * head_size / PANEL;
+    for (size_t panel = panels; panel < 2 * panels; panel++) {
+        uintptr_t rows = (uintptr_t)qkv.values + sizeof(float) * panel * qkv.panel_stride;
+        FOR_EACH_OF(ROWS * PANEL / LINE_WORDS, i) __builtin_prefetch((void *)(rows + i * LINE_BYTES), 0, 2);
     }
-    UNROLLED for (int row = 0; row < TILE_ROWS; row++) factors[row] = 1 / sum_of(totals[row]);
 }
 
-// One panel of channels of the weighted mean, for the first `rows` queries.
-INLINE void mix(const float *weights, const float *factors, const float *values, int length, int rows,
-                float *y) {
-    Tile tile = {0};
-    for (; length >= PANEL; length -= PANEL, weights += TILE_ROWS * PANEL, values += PANEL * PANEL)
-        UNROLLED for (int i = 0; i < PANEL; i++)
-            step(&tile, 1, FLOAT32, weights + i, PANEL, values + i * PANEL);
-    for (int i = 0; i < length; i++) step(&tile, 1, FLOAT32, weights + i, PANEL, values + i * PANEL);
-    FOR_EACH_SUM(row, v)
-        if (row < rows) store(y + row * PANEL + v * LANES, tile.float32[row][v] * factors[row]);
+// The last keys run on into whatever follows the text, and their scores go unused.
+INLINE void score(Group group, Matrix qkv, int length, int head_size, const float *bias, bool fetches) {
+    int vectors = group.vectors;
+    Matrix keys = from(qkv, 0, head_size);
+    for (int key = 0; key < length; key += ROWS, group.scores += ROWS * vectors) {
+        if (fetches) fetch_next_head(from(qkv, key, 0), head_size);
+        Sums sums = {0};
+        if (bias) FOR_EACH_IN_SUMS(row, v) sums[row][v] = load(bias + v * LANES - key - row);
+        const float *numbers = at(keys, key, 0);
+        const Floats *channel = group.channels, *end = channel + head_size * vectors;
+        do {
+            const float *panel_end = numbers + PANEL;
+            do {
+                add_products(sums, vectors, channel, numbers, PANEL);
+                channel += vectors;
+            } while (++numbers < panel_end);
+            numbers += keys.panel_stride - PANEL;
+        } while (channel < end);
+        FOR_EACH_IN_SUMS(row, v) group.scores[row * vectors + v] = sums[row][v];
+    }
 }
 
-// `qkv` starts with the head's query, key and value columns. The last
-// tile of queries runs on into whatever follows the text, and those rows' results are dropped.
+// Softmax, less its division.
+INLINE void weigh(Group group, int length) {
+    int vectors = group.vectors;
+    Floats peaks[MOST_VECTORS], totals[MOST_VECTORS] = {0}, *end = group.scores + (size_t)length * vectors;
+    FOR_EACH_OF(vectors, v) peaks[v] = splat(-INFINITY);
+    for (Floats *key = group.scores; key < end; key += vectors)
+        FOR_EACH_OF(vectors, v) peaks[v] = maximum(peaks[v], key[v]);
+    for (Floats *key = group.scores; key < end; key += vectors)
+        FOR_EACH_OF(vectors, v) totals[v] += key[v] = power_of_two(key[v] - peaks[v]);
+    FOR_EACH_OF(vectors, v) group.totals[v] = totals[v];
+}
+
+INLINE void mix(Group group, Matrix values, int length, int head_size) {
+    int vectors = group.vectors;
+    for (int channel = 0; channel < head_size; channel += ROWS, group.channels += ROWS * vectors) {
+        Sums sums = {0};
+        const float *numbers = at(values, 0, channel);
+        const Floats *key = group.scores, *end = key + (size_t)length * vectors;
+        do {
+            add_products(sums, vectors, key, numbers, 1);
+            numbers += PANEL;
+        } while ((key += vectors) < end);
+        FOR_EACH_IN_SUMS(row, v) group.channels[row * vectors + v] = sums[row][v];
+    }
+}
+
+// Each count of vectors is compiled by itself, so that the sums stay in registers.
+INLINE void attend_with(int vectors, Group group, Matrix qkv, int length, int head_size, const float *bias,
+                        bool fetches) {
+    group.vectors = vectors;
+    score(group, qkv, length, head_size, bias, fetches);
+    weigh(group, length);
+    mix(group, from(qkv, 0, 2 * head_size), length, head_size);
+}
+
+// `qkv` starts with the head's query, key and value columns. `scratch` starts on a cache line.
 // `bias` is NULL, or points at distance 0 and reaches PANEL further than the text in both directions.
 void attend(Matrix qkv, int length, int head_size, const float *bias, void *scratch, Matrix y) {
-    float *keys = scratch, *scores = keys + (size_t)round_up(length, PANEL) * head_size, factors[TILE_ROWS];
-    transpose(from(qkv, 0, head_size), length, head_size, keys);
-    for (int token = 0; token < length; token += TILE_ROWS) {
-        score(from(qkv, token, 0), keys, length, head_size, bias ? bias - token : NULL, scores);
-        weigh(scores, length, factors);
-        for (int first = 0; first < head_size; first += PANEL) {
-            const float *values = at(qkv, 0, 2 * head_size + first);
-            mix(scores, factors, values, length, length - token, at(y, token, first));
-        }
+    Group group = {.totals = scratch, .channels = (Floats *)scratch + MOST_VECTORS};
+    group.scores = group.channels + (size_t)head_size * MOST_VECTORS;
+    for (int first = 0; first < length; first += group.vectors * LANES) {
+        int rows = length - first, left = round_up(rows, LANES) / LANES;
+        group.vectors = left == MOST_VECTORS + 1 ? 2 : lesser(left, MOST_VECTORS);  // one alone is slow
+        const float *shifted = bias ? bias + first : NULL;
+        read_queries(group, from(qkv, first, 0), rows, head_size);
+        if (group.vectors == 1) attend_with(1, group, qkv, length, head_size, shifted, first == 0);
+        if (group.vectors == 2) attend_with(2, group, qkv, length, head_size, shifted, first == 0);
+        if (group.vectors == 3) attend_with(3, group, qkv, length, head_size, shifted, first == 0);
+        write_means(group, rows, head_size, from(y, first, 0));
     }
 }

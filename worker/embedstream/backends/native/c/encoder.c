@@ -42,7 +42,7 @@ typedef struct {
 
 // A thread's own.
 typedef struct {
-    void *packed, *attention;
+    void *packed, *packed_inner, *attention;
     Matrix inner;
 } Scratch;
 
@@ -50,29 +50,46 @@ static void *allocate(size_t size) { return aligned_alloc(64, (size + 63) / 64 *
 
 // With an odd number of rows, the panels do not all fall on the same few places in a cache.
 static Matrix allocate_matrix(int rows, size_t columns) {
-    size_t room = (round_up(rows, TILE_ROWS) + TILE_ROWS) | 1;  // attention reads up to a tile past a text
+    size_t room = (round_up(rows, TILE_ROWS) + SPARE_ROWS) | 1;
     return (Matrix){allocate(sizeof(float) * room * columns), room * PANEL};
 }
 
 static bool make_scratch(const Pass *pass, Scratch *scratch) {
     const Layer *layer = pass->encoder->layers;
     int widest = layer->up.inputs > layer->out.inputs ? layer->up.inputs : layer->out.inputs;
-    if (layer->down.inputs > widest) widest = layer->down.inputs;
     scratch->packed = allocate(packed_inputs_size(MOST_ROWS, widest));
+    scratch->packed_inner = allocate(packed_inputs_size(MOST_ROWS, layer->down.inputs));
     scratch->attention = allocate(attention_scratch_size(pass->longest, pass->encoder->head_size));
-    scratch->inner = allocate_matrix(MOST_ROWS, layer->up.outputs);
-    return scratch->packed && scratch->attention && scratch->inner.values;
+    scratch->inner = allocate_matrix(MOST_ROWS, LONGEST_RUN);
+    return scratch->packed && scratch->packed_inner && scratch->attention && scratch->inner.values;
 }
 
 static void free_scratch(Scratch *scratch) {
     free(scratch->packed);
+    free(scratch->packed_inner);
     free(scratch->attention);
     free(scratch->inner.values);
 }
 
 static void apply(const Linear *linear, Matrix x, int rows, Finish finish, Matrix y, Scratch *scratch) {
     TIMED(ROUNDING, pack_inputs(linear, x, rows, scratch->packed));
-    TIMED(finish >= GELU ? ACTIVATED_PRODUCTS : PRODUCTS, multiply(linear, scratch->packed, rows, finish, y));
+    TIMED(PRODUCTS, multiply(linear, scratch->packed, rows, finish, y));
+}
+
+// The inner values would crowd the cache as floats, so they are made and packed a run at a time.
+static void feed_forward(const Layer *layer, Finish activation, Matrix x, int rows, Scratch *scratch) {
+    TIMED(ROUNDING, pack_inputs(&layer->up, x, rows, scratch->packed));
+    Linear up = layer->up, down = layer->down;
+    char *packed_inner = scratch->packed_inner;
+    for (int left = up.outputs; left; left -= up.outputs) {
+        up.outputs = down.inputs = lesser(left, round_up(down.run, WIDTH_UNIT));
+        TIMED(ACTIVATED_PRODUCTS, multiply(&up, scratch->packed, rows, activation, scratch->inner));
+        TIMED(ROUNDING, packed_inner = pack_inputs(&down, scratch->inner, rows, packed_inner));
+        up.weights = (char *)up.weights + packed_weights_size(&up);
+        up.bias += up.outputs;
+        down.balance += down.inputs;
+    }
+    TIMED(PRODUCTS, multiply(&layer->down, scratch->packed_inner, rows, ADD_TO_OUTPUT, x));
 }
 
 // Rows and columns of padding get zeros.
@@ -113,8 +130,7 @@ static void run_block(const Pass *pass, int depth, int block, Scratch *scratch) 
         const Layer *layer = &encoder->layers[depth - 1];
         apply(&layer->out, from(pass->context, first, 0), rows, ADD_TO_OUTPUT, x, scratch);
         TIMED(NORMS, normalize(&layer->after_attention, x, rows));
-        apply(&layer->up, x, rows, encoder->activation, scratch->inner, scratch);
-        apply(&layer->down, scratch->inner, rows, ADD_TO_OUTPUT, x, scratch);
+        feed_forward(layer, encoder->activation, x, rows, scratch);
         TIMED(NORMS, normalize(&layer->after_feed_forward, x, rows));
     }
     if (depth < encoder->depth)
@@ -203,8 +219,10 @@ int encode(const EncoderWeights *encoder, const int32_t *ids, const int32_t *pos
         make_scratch(&pass, &scratch) && pass.x.values && pass.qkv.values && pass.context.values;
 
     if (has_memory) {
-        for (int padding = encoder->heads * encoder->head_size; padding < context_width; padding += PANEL)
-            memset(at(pass.context, 0, padding), 0, sizeof(float) * tokens * PANEL);  // no head writes there
+        for (int column = 0; column < context_width; column += PANEL) {  // zeros where no head writes
+            size_t first = column < encoder->heads * encoder->head_size ? tokens : 0;
+            memset(at(pass.context, first, column), 0, sizeof(float) * PANEL * (tokens + TILE_ROWS - first));
+        }
         pass.blocks = count_blocks(tokens, cores - busy_threads++);
         work(&pass, &scratch, true);
         busy_threads--;

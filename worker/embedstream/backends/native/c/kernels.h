@@ -10,6 +10,9 @@
 // Python pads every width with zeros to a multiple of this, and a head to a multiple of PANEL.
 #define WIDTH_UNIT 64
 
+// Attention reads up to this many rows past a text's last.
+#define SPARE_ROWS 7
+
 // Each is named by how many of its numbers fit in a 32-bit word.
 typedef enum { FLOAT32 = 1, INT16 = 2, INT8 = 4 } Arithmetic;
 
@@ -50,7 +53,7 @@ typedef struct {
     const Layer *layers;
     int depth, heads, head_size;
     Finish activation;
-    // NULL, or [heads][2 * reach]: what is added to the score of a key `i` after its query is at reach + i.
+    // NULL, or [heads][2 * reach]: what is added to the score of a query `i` after its key is at reach + i.
     const float *distance_bias;
     int reach;
 } EncoderWeights;
@@ -59,7 +62,7 @@ typedef struct {
 size_t packed_weights_size(const Linear *linear);
 void pack_weights(const Linear *linear, const float *weights);
 size_t packed_inputs_size(int rows, int inputs);
-void pack_inputs(const Linear *linear, Matrix x, int rows, void *packed);
+void *pack_inputs(const Linear *linear, Matrix x, int rows, void *packed);
 
 // product.c
 void multiply(const Linear *linear, const void *packed, int rows, Finish finish, Matrix y);

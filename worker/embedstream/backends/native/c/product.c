@@ -37,8 +37,7 @@ INLINE void add_run(Arithmetic arithmetic, const TileHeader *inputs, const RunHe
     do {
         UNROLLED for (int i = 0; i < FETCHED; i += LINE_BYTES, ahead += LINE_BYTES)
             __builtin_prefetch((void *)ahead);
-        UNROLLED for (int i = 0; i < LINE_WORDS; i++)
-            step(tiles, TILES_ABREAST, arithmetic, x + i, LINE_WORDS, w + i * BAND);
+        FOR_EACH_OF(LINE_WORDS, i) step(tiles, arithmetic, x + i, w + i * BAND);
         x += TILE_ROWS * LINE_WORDS;
         w += LINE_WORDS * BAND;
     } while (w < end);

@@ -15,68 +15,80 @@
 
 INLINE float larger(float a, float b) { return a > b ? a : b; }  // NaN if b is
 
+// How large the values of a run are, lane by lane.
+typedef struct {
+    Floats squares, peaks;
+} Extent;
+
+INLINE void extend(Extent *extent, Floats x) {
+    extent->squares = multiply_add(x, x, extent->squares);
+    extent->peaks = maximum(extent->peaks, magnitude(x));
+}
+
 // Not finite if any value is not, so that all that is made from the run is not finite either.
-INLINE float choose_scale(Arithmetic arithmetic, const float *values, int count) {
+INLINE float choose_scale(Arithmetic arithmetic, Extent extent) {
     if (arithmetic == FLOAT32) return 1;
-    Floats squares[2] = {0}, peaks[2] = {0};  // two of each, or every turn would wait for the one before
-    for (int i = 0; i < count; i += 2 * LANES) {
-        UNROLLED for (int v = 0; v < 2; v++) {
-            Floats x = load(values + i + v * LANES);
-            squares[v] = multiply_add(x, x, squares[v]);
-            peaks[v] = maximum(peaks[v], magnitude(x));
-        }
+    float total = sum_of(extent.squares);
+    if (arithmetic == INT16) {
+        // A peak matters only if it is most of the length. Its lane's length is then as good, and costs less.
+        const float peak_weight = INT16_LENGTH / 32767 * (INT16_LENGTH / 32767);
+        total = larger(maximum_of(extent.squares) * peak_weight, total);
+        return larger(LEAST_SCALE, sqrtf(total) * (1 / INT16_LENGTH));
     }
-    Floats square = squares[0] + squares[1];
-    float peak = maximum_of(maximum(peaks[0], peaks[1])), total = sum_of(square);
-    float for_peak = larger(peak * (arithmetic == INT16 ? 1.f / 32767 : 1.f / 127), LEAST_SCALE);
-    if (arithmetic == INT16) return larger(for_peak, sqrtf(total) * (1 / INT16_LENGTH));
+    float for_peak = larger(maximum_of(extent.peaks) * (1.f / 127), LEAST_SCALE);
     if (INT8_SUM_BITS == 32) return larger(for_peak, total * 0);  // 8-bit values cannot fill 32 bits
 
     // A word's first two values go to one 16-bit sum, and its last two to another.
     static const float first_two[16] = {1, 1, 0, 0, 1, 1, 0, 0, 1, 1, 0, 0, 1, 1, 0, 0};
-    float first = sum_of(square * load(first_two));
+    float first = sum_of(extent.squares * load(first_two));
     return larger(for_peak, sqrtf(larger(first, total - first)) * (1 / INT8_LENGTH));
 }
 
-// Each line of words starts `stride` bytes after the one before. An `offset` of 128 makes bytes unsigned.
-INLINE void round_run(Arithmetic arithmetic, const float *values, int count, float scale, int offset,
-                      char *to, int stride) {
-    Floats factor = splat(1 / scale);
-    for (; count > 0; count -= LINE_WORDS * arithmetic, values += LINE_WORDS * arithmetic, to += stride) {
-        UNROLLED for (int i = 0; i < LINE_WORDS * (int)arithmetic; i += LANES) {
-            if (arithmetic == FLOAT32) store(to + 4 * i, load(values + i));
-            if (arithmetic == INT16) store16(to + 2 * i, nearest(load(values + i) * factor));
-            if (arithmetic == INT8) store8(to + i, nearest(load(values + i) * factor));
+// One vector of words, from 1, 2 or 4 of values. Both operands pass here, so their words are in one order.
+INLINE Ints to_words(Arithmetic arithmetic, const Floats *values, float factor) {
+    if (arithmetic == FLOAT32) return (Ints)values[0];
+    Ints halves = narrow16(nearest(values[0] * factor), nearest(values[1] * factor));
+    if (arithmetic == INT16) return halves;
+    return narrow8(halves, narrow16(nearest(values[2] * factor), nearest(values[3] * factor)));
+}
+
+// One run of one tile. Its rows go together, so that their sums need not wait for one another.
+INLINE void pack_tile(Arithmetic arithmetic, Matrix x, const float *balance, int count, TileHeader *header) {
+    Extent extents[TILE_ROWS] = {0};
+    const float *panel = x.values;
+    for (int i = 0; arithmetic != FLOAT32 && i < count; i += PANEL, panel += x.panel_stride)
+        FOR_EACH_SUM(row, v)
+            extend(extents + row, load(panel + row * PANEL + v * LANES) * load(balance + i + v * LANES));
+    float factors[TILE_ROWS];
+    FOR_EACH_OF(TILE_ROWS, row) {
+        header->scales[row] = choose_scale(arithmetic, extents[row]);
+        factors[row] = 1 / header->scales[row];
+    }
+
+    const uint32_t offsets = arithmetic == INT8 ? INT8_OFFSET * 0x01010101u : 0;  // to make bytes unsigned
+    int32_t *line = (int32_t *)(header + 1);
+    for (int first = 0; first < count; first += LINE_WORDS * arithmetic, line += TILE_ROWS * LINE_WORDS) {
+        Matrix part = from(x, 0, first);
+        UNROLLED for (int word = 0; word < LINE_WORDS; word += LANES) {
+            Floats balances[INT8], values[INT8];
+            FOR_EACH_OF(arithmetic, v) balances[v] = load(balance + first + word * arithmetic + v * LANES);
+            FOR_EACH_OF(TILE_ROWS, row) {
+                FOR_EACH_OF(arithmetic, v)
+                    values[v] = load(at(part, row, word * arithmetic + v * LANES)) * balances[v];
+                Unsigned words = (Unsigned)to_words(arithmetic, values, factors[row]) ^ offsets;
+                store(line + row * LINE_WORDS + word, (Floats)words);
+            }
         }
-        if (offset) UNROLLED for (int i = 0; i < LINE_BYTES; i++) to[i] ^= offset;
     }
 }
 
-INLINE void pack_inputs_as(Arithmetic arithmetic, const Linear *linear, Matrix x, int rows, char *packed) {
-    int tiles = round_up(rows, TILE_ROWS) / TILE_ROWS, offset = arithmetic == INT8 ? INT8_OFFSET : 0;
-    for (int tile = 0; tile < tiles; tile++) {
-        char *run_start = packed;
-        for (int first = 0; first < linear->inputs; first += linear->run) {
-            int count = lesser(linear->run, linear->inputs - first);
-            TileHeader *header = (TileHeader *)(run_start + tile * tile_size(count / arithmetic));
-            run_start += tiles * tile_size(count / arithmetic);
-
-            // All scales first: each takes long to arrive, and the CPU can work on several at once.
-            _Alignas(64) float values[TILE_ROWS][LONGEST_RUN];
-            for (int row = 0; row < TILE_ROWS; row++) {
-                const float *panel = at(x, lesser(tile * TILE_ROWS + row, rows - 1), first);
-                for (int i = 0; i < count; i += PANEL, panel += x.panel_stride)
-                    UNROLLED for (int v = 0; v < PANEL; v += LANES)
-                        store(values[row] + i + v, load(panel + v) * load(linear->balance + first + i + v));
-                header->scales[row] = choose_scale(arithmetic, values[row], count);
-            }
-            for (int row = 0; row < TILE_ROWS; row++) {
-                char *to = (char *)(header + 1) + row * LINE_BYTES;
-                float scale = header->scales[row];
-                round_run(arithmetic, values[row], count, scale, offset, to, TILE_ROWS * LINE_BYTES);
-            }
-        }
+INLINE char *pack_inputs_as(Arithmetic arithmetic, const Linear *linear, Matrix x, int rows, char *packed) {
+    for (int first = 0; first < linear->inputs; first += linear->run) {
+        int count = lesser(linear->run, linear->inputs - first);
+        for (int row = 0; row < rows; row += TILE_ROWS, packed += tile_size(count / arithmetic))
+            pack_tile(arithmetic, from(x, row, first), linear->balance + first, count, (TileHeader *)packed);
     }
+    return packed;
 }
 
 // Enough for any arithmetic and run.
@@ -84,11 +96,11 @@ size_t packed_inputs_size(int rows, int inputs) {
     return (size_t)round_up(rows, TILE_ROWS) / TILE_ROWS * (inputs / LINE_WORDS) * tile_size(LINE_WORDS);
 }
 
-// The last tile is filled up with copies of the last row.
-void pack_inputs(const Linear *linear, Matrix x, int rows, void *packed) {
-    if (linear->arithmetic == FLOAT32) pack_inputs_as(FLOAT32, linear, x, rows, packed);
-    if (linear->arithmetic == INT16) pack_inputs_as(INT16, linear, x, rows, packed);
-    if (linear->arithmetic == INT8) pack_inputs_as(INT8, linear, x, rows, packed);
+// It reads whole tiles of rows, and returns where any further runs would go.
+void *pack_inputs(const Linear *linear, Matrix x, int rows, void *packed) {
+    if (linear->arithmetic == FLOAT32) return pack_inputs_as(FLOAT32, linear, x, rows, packed);
+    if (linear->arithmetic == INT16) return pack_inputs_as(INT16, linear, x, rows, packed);
+    return pack_inputs_as(INT8, linear, x, rows, packed);
 }
 
 // With 16-bit sums, the sum of two neighbouring products is clipped. With an input of up to 255 it never
@@ -110,12 +122,16 @@ static int32_t opposite_of_offset(const int8_t *weights, int count) {
     return (int32_t)((uint32_t)last_two << 16 | (uint16_t)first_two);
 }
 
-INLINE void pack_column(Arithmetic arithmetic, const float *weights, int count, RunHeader *header,
+INLINE void pack_column(Arithmetic arithmetic, const Floats *weights, int count, RunHeader *header,
                         int column) {
+    Extent extent = {0};
+    for (int v = 0; v < count / LANES; v++) extend(&extent, weights[v]);
+    float scale = choose_scale(arithmetic, extent);
+    if (arithmetic == INT8 && INT8_SUM_BITS == 16)
+        scale = larger(scale_for_pairs((const float *)weights, count), scale);
     int32_t words[LONGEST_RUN];
-    float scale = choose_scale(arithmetic, weights, count);
-    if (arithmetic == INT8 && INT8_SUM_BITS == 16) scale = larger(scale_for_pairs(weights, count), scale);
-    round_run(arithmetic, weights, count, scale, 0, (char *)words, LINE_BYTES);
+    for (int i = 0; i < count / (int)arithmetic; i += LANES, weights += arithmetic)
+        store(words + i, (Floats)to_words(arithmetic, weights, 1 / scale));
     header->scales[column] = scale;
     header->first_sums[column] = arithmetic == INT8 ? opposite_of_offset((int8_t *)words, count) : 0;
     for (int i = 0; i < count / (int)arithmetic; i++)
@@ -137,9 +153,9 @@ void pack_weights(const Linear *linear, const float *weights) {
             RunHeader *header = (RunHeader *)packed;
             for (int column = 0; column < BAND; column++) {
                 const float *row = weights + (size_t)(output + column) * linear->inputs + first;
-                _Alignas(64) float values[LONGEST_RUN];
+                Floats values[LONGEST_RUN / LANES];
                 for (int i = 0; i < count; i += LANES)
-                    store(values + i, load(row + i) / load(linear->balance + first + i));
+                    values[i / LANES] = load(row + i) / load(linear->balance + first + i);
                 if (linear->arithmetic == FLOAT32) pack_column(FLOAT32, values, count, header, column);
                 if (linear->arithmetic == INT16) pack_column(INT16, values, count, header, column);
                 if (linear->arithmetic == INT8) pack_column(INT8, values, count, header, column);

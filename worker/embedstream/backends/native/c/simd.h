@@ -2,16 +2,18 @@
 //
 // Each instruction set has a header, which the build picks with -DSET_HEADER. It gives:
 //   LANES                 floats in a vector
-//   TILE_ROWS, TILE_VECTORS  the block of sums that stays in registers
-//   TILES_ABREAST         how many such blocks a product with weights works on at once
+//   REGISTERS             how many vectors the CPU can hold
+//   TILE_ROWS, TILE_VECTORS  the block of a product's sums that stays in registers
+//   TILES_ABREAST         how many such blocks a product works on at once
 //   INT16_IS_FASTER       than float32
 //   Sums8                 the vector that dot8 adds to, of 16-bit or 32-bit numbers
 //   INT8_OFFSET           128 if dot8 takes its inputs unsigned, else 0
 //   multiply_add          a * b + c, rounded once
 //   maximum               NaN if its second argument is
 //   sum_of, maximum_of    across the lanes
+//   zip                   a[0], b[0], a[1], b[1] and so on, into two vectors
 //   nearest               integers, by rounding
-//   store16, store8       integers, narrowed
+//   narrow16, narrow8     the integers of two vectors in one, at half the width; its words in any order
 //   dot16, dot8           sums + the products of the 2 or 4 numbers in each 32-bit word; sums wrap around
 //   widen8                the sums of dot8, as one 32-bit number for each word
 #pragma once
@@ -22,8 +24,8 @@
 #ifndef UNROLLED  // the tests' builds do without, to compile in a moment
 #define UNROLLED _Pragma("GCC unroll 32")
 #endif
-#define DECLARE_VECTORS(lanes)                                       \
-    enum { LANES = lanes };                                          \
+#define DECLARE_VECTORS(lanes, registers)                            \
+    enum { LANES = lanes, REGISTERS = registers };                   \
     typedef float Floats __attribute__((vector_size(4 * lanes)));    \
     typedef int32_t Ints __attribute__((vector_size(4 * lanes)));    \
     typedef uint32_t Unsigned __attribute__((vector_size(4 * lanes)))

@@ -3,7 +3,7 @@
 #include <immintrin.h>
 #endif
 
-DECLARE_VECTORS(8);
+DECLARE_VECTORS(8, 16);
 enum { TILE_ROWS = 6, TILE_VECTORS = 2, TILES_ABREAST = 1, INT16_IS_FASTER = 1, INT8_OFFSET = 128 };
 
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
@@ -22,11 +22,14 @@ INLINE float maximum_of(Floats x) {
     return half[0] > half[1] ? half[0] : half[1];
 }
 
-INLINE __m128i narrowed(Ints x) {
-    return _mm_packs_epi32(_mm256_castsi256_si128((__m256i)x), _mm256_extracti128_si256((__m256i)x, 1));
+INLINE void zip(Floats a, Floats b, Floats *zipped) {
+    Floats low = _mm256_unpacklo_ps(a, b), high = _mm256_unpackhi_ps(a, b);  // within each half
+    zipped[0] = _mm256_permute2f128_ps(low, high, 0x20);
+    zipped[1] = _mm256_permute2f128_ps(low, high, 0x31);
 }
-INLINE void store16(void *to, Ints x) { _mm_storeu_si128(to, narrowed(x)); }
-INLINE void store8(void *to, Ints x) { _mm_storel_epi64(to, _mm_packs_epi16(narrowed(x), narrowed(x))); }
+
+INLINE Ints narrow16(Ints a, Ints b) { return (Ints)_mm256_packs_epi32((__m256i)a, (__m256i)b); }
+INLINE Ints narrow8(Ints a, Ints b) { return (Ints)_mm256_packs_epi16((__m256i)a, (__m256i)b); }
 
 #ifdef DOT_PRODUCT
 typedef Unsigned Sums8;

@@ -3,7 +3,7 @@
 #include <immintrin.h>
 #endif
 
-DECLARE_VECTORS(16);
+DECLARE_VECTORS(16, 32);
 enum { TILE_VECTORS = 2, INT8_OFFSET = 128 };
 
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
@@ -11,8 +11,14 @@ INLINE Floats maximum(Floats a, Floats b) { return _mm512_max_ps(a, b); }
 INLINE Ints nearest(Floats x) { return (Ints)_mm512_cvtps_epi32(x); }
 INLINE float sum_of(Floats x) { return _mm512_reduce_add_ps(x); }
 INLINE float maximum_of(Floats x) { return _mm512_reduce_max_ps(x); }
-INLINE void store16(void *to, Ints x) { _mm256_storeu_si256(to, _mm512_cvtsepi32_epi16((__m512i)x)); }
-INLINE void store8(void *to, Ints x) { _mm_storeu_si128(to, _mm512_cvtsepi32_epi8((__m512i)x)); }
+INLINE Ints narrow16(Ints a, Ints b) { return (Ints)_mm512_packs_epi32((__m512i)a, (__m512i)b); }
+INLINE Ints narrow8(Ints a, Ints b) { return (Ints)_mm512_packs_epi16((__m512i)a, (__m512i)b); }
+
+INLINE void zip(Floats a, Floats b, Floats *zipped) {
+    Ints places = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23};
+    zipped[0] = _mm512_permutex2var_ps(a, (__m512i)places, b);
+    zipped[1] = _mm512_permutex2var_ps(a, (__m512i)(places + 8), b);
+}
 
 #ifdef DOT_PRODUCT
 // Each row that is loaded serves four vectors, since Intel's cores load barely one a cycle.

@@ -3,7 +3,7 @@
 #include <arm_neon.h>
 #endif
 
-DECLARE_VECTORS(4);
+DECLARE_VECTORS(4, 32);
 // No instruction multiplies more 16-bit numbers into 32 bits than an FMA multiplies floats.
 enum { TILE_ROWS = 6, TILE_VECTORS = 4, TILES_ABREAST = 1, INT16_IS_FASTER = 0, INT8_OFFSET = 0 };
 
@@ -14,12 +14,17 @@ INLINE Floats maximum(Floats a, Floats b) { return (Floats)vmaxq_f32((float32x4_
 INLINE Ints nearest(Floats x) { return (Ints)vcvtnq_s32_f32((float32x4_t)x); }
 INLINE float sum_of(Floats x) { return vaddvq_f32((float32x4_t)x); }
 INLINE float maximum_of(Floats x) { return vmaxvq_f32((float32x4_t)x); }
-INLINE void store16(void *to, Ints x) { vst1_s16(to, vqmovn_s32((int32x4_t)x)); }
 
-INLINE void store8(void *to, Ints x) {
-    int16x4_t shorts = vqmovn_s32((int32x4_t)x);
-    int8x8_t bytes = vqmovn_s16(vcombine_s16(shorts, shorts));
-    memcpy(to, &bytes, LANES);
+INLINE void zip(Floats a, Floats b, Floats *zipped) {
+    zipped[0] = (Floats)vzip1q_f32((float32x4_t)a, (float32x4_t)b);
+    zipped[1] = (Floats)vzip2q_f32((float32x4_t)a, (float32x4_t)b);
+}
+
+INLINE Ints narrow16(Ints a, Ints b) {
+    return (Ints)vcombine_s16(vqmovn_s32((int32x4_t)a), vqmovn_s32((int32x4_t)b));
+}
+INLINE Ints narrow8(Ints a, Ints b) {
+    return (Ints)vcombine_s8(vqmovn_s16((int16x8_t)a), vqmovn_s16((int16x8_t)b));
 }
 
 INLINE Unsigned dot16(Unsigned sums, Ints x, Ints w) {

@@ -1,4 +1,4 @@
-// The innermost loop of every product, and how its operands lie in memory.
+// The innermost loop of a product with weights, and how its operands lie in memory.
 //
 // A word is 32 bits: one float, two 16-bit integers or four 8-bit ones. A step multiplies one word of each
 // of TILE_ROWS rows by one word of each of PANEL columns, and adds the results to as many sums.
@@ -41,6 +41,7 @@ INLINE Matrix from(Matrix matrix, size_t row, size_t column) {
 INLINE size_t run_size(int words) { return sizeof(RunHeader) + (size_t)words * BAND * 4; }
 INLINE size_t tile_size(int words) { return sizeof(TileHeader) + (size_t)words * TILE_ROWS * 4; }
 
+#define FOR_EACH_OF(count, i) UNROLLED for (int i = 0; i < (int)(count); i++)
 #define FOR_EACH_TILE(t) UNROLLED for (int t = 0; t < TILES_ABREAST; t++)
 #define FOR_EACH_VECTOR(v) UNROLLED for (int v = 0; v < TILE_VECTORS; v++)
 #define FOR_EACH_SUM(row, v) UNROLLED for (int row = 0; row < TILE_ROWS; row++) FOR_EACH_VECTOR(v)
@@ -72,19 +73,18 @@ INLINE void add_to_row(Tile *tile, Arithmetic arithmetic, int row, Ints x, const
     }
 }
 
-// The rows' words are `row_stride` words apart, and those of all `count` tiles' columns next to each other.
-INLINE void step(Tile *tiles, int count, Arithmetic arithmetic, const void *rows, int row_stride,
-                 const void *columns) {
+// The rows' words are a line apart, and those of all the tiles' columns next to each other.
+INLINE void step(Tile *tiles, Arithmetic arithmetic, const int32_t *rows, const int32_t *columns) {
     Ints w[TILES_ABREAST][TILE_VECTORS];
-    UNROLLED for (int t = 0; t < count; t++) {
-        FOR_EACH_VECTOR(v) w[t][v] = (Ints)load((const int32_t *)columns + t * PANEL + v * LANES);
+    FOR_EACH_TILE(t) {
+        FOR_EACH_VECTOR(v) w[t][v] = (Ints)load(columns + t * PANEL + v * LANES);
         FOR_EACH_VECTOR(v) PIN(w[t][v]);  // or it may be loaded again for each row
     }
-    UNROLLED for (int row = 0; row < TILE_ROWS; row++) {
+    FOR_EACH_OF(TILE_ROWS, row) {
         int32_t word;
-        memcpy(&word, (const int32_t *)rows + row * row_stride, sizeof word);
+        memcpy(&word, rows + row * LINE_WORDS, sizeof word);
         Ints x = word + (Ints){0};
-        UNROLLED for (int t = 0; t < count; t++) add_to_row(tiles + t, arithmetic, row, x, w[t]);
+        FOR_EACH_TILE(t) add_to_row(tiles + t, arithmetic, row, x, w[t]);
     }
-    UNROLLED for (int t = 0; t < count; t++) FOR_EACH_VECTOR(v) PIN(w[t][v]);
+    FOR_EACH_TILE(t) FOR_EACH_VECTOR(v) PIN(w[t][v]);
 }
