@@ -286,6 +286,21 @@ def test_a_model_that_misses_the_margin_gets_the_next_shorter_run(monkeypatch):
     assert loaded.backend.arithmetic == packing.Arithmetic("int16", 64)
 
 
+def test_auto_takes_float32_for_a_vector_that_is_cut_to_a_few_dimensions(monkeypatch):
+    monkeypatch.setattr(load_kernels(), "int16_is_faster", True)
+    cache = os.environ["EMBEDSTREAM_CACHE_DIR"]
+    few, enough = (load_anywhere(DEFAULT_MODEL, dimensions=count, cache_dir=cache) for count in (4, 64))
+    asked = load_anywhere(DEFAULT_MODEL, dimensions=32, dtype="int16", cache_dir=cache)
+    assert [each.backend.dtype for each in (few, enough, asked)] == ["float32", "int16", "int16"]
+
+    words = sorted({word for text in read_corpus(None)["passages"][:5] for word in text.split()})
+    whole = load_reference(DEFAULT_MODEL).encode(words)
+    for loaded in (few, enough):
+        cut = whole[:, : loaded.backend.dimensions]
+        expected = cut / np.linalg.norm(cut, axis=1, keepdims=True)
+        assert relative_errors(loaded.embed(words), expected).max() < 1e-3
+
+
 def overflowing(folder):
     """For `[MASK]` alone, one unit of the feed-forward layer is too large to be scaled to integers."""
     tokenizer = tokenizers.word_piece()

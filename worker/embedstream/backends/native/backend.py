@@ -27,6 +27,8 @@ log = logging.getLogger(__name__)
 
 _PROMISED_ERROR = 1e-3
 _WANTED_PROBE_ERROR = _PROMISED_ERROR / 1.5  # the worst of a few probes is not the worst of all texts
+# Fewer numbers can all be small by chance, while their rounding errors are not. No probe would show it.
+_FEWEST_DIMENSIONS = 64
 # Pooling could hide a wrong position, so each token is compared too. Its rounding is not averaged away.
 _MOST_TOKEN_ERROR = {"float32": 1e-3, "int16": 2e-2}
 _BATCH_TOKENS, _AVX512_BATCH_TOKENS = 384, 768  # the second is over as soon
@@ -55,7 +57,9 @@ class NativeBackend:
         sort_tensors(shape, model.read_checkpoint())  # declines at once what the reference would take long to
         self._reference = load_reference(model, shape, call)
 
-        self._fast = self._first_that_holds(arithmetics_for(settings.dtype, self._kernels))
+        is_narrowed = settings.dtype == "auto" and self.dimensions < min(_FEWEST_DIMENSIONS, shape.width)
+        dtype = "float32" if is_narrowed else settings.dtype
+        self._fast = self._first_that_holds(arithmetics_for(dtype, self._kernels))
         self.arithmetic = self._fast.arithmetic
         self.dtype = self.arithmetic.dtype
         self._spares_special = settings.dtype == "auto" and self.arithmetic != FLOAT32
