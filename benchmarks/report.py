@@ -18,6 +18,8 @@ def markdown(results):
     blocks = [f"Measured on {results['machine']}, with the `{kernels}` kernels. Texts: {results['corpus']}."]
     if "throughput" in results:
         blocks += _throughput(results["throughput"], _LEADS.get(kernels, 1))
+    if "rounding" in results:
+        blocks.append(_rounding(results["rounding"]))
     if rows := _around_the_model(results):
         blocks.append(_table([f"With {_short(results['model'])}", "Measured", "Target"], rows))
     if "profile" in results:
@@ -103,6 +105,14 @@ def _throughput(found, lead):
         f"Median (least to most) of {len(runs[0]['rates'][REDIS])} rounds. The limit is {peaks} billion "
         f"operations a second. Peers: {peers}.",
     ]
+
+
+def _rounding(found):
+    rows = [
+        [_short(model), f"{run['median']:.1e}", f"{run['worst']:.1e}", f"{run['over']} of {run['texts']:,}"]
+        for model, run in found.items()
+    ]
+    return _table(["Relative error to float32, on fragments", "median", "worst", "over 1e-3"], rows)
 
 
 def _around_the_model(results):

@@ -27,6 +27,7 @@ from embedstream.engine.cores import usable_cores
 ROOT = Path(__file__).parent.parent
 SECTIONS = (
     "throughput",
+    "rounding",
     "latency",
     "overhead",
     "tokenizing",

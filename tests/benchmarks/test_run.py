@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchmarks import charts, profile, report, throughput
+from benchmarks import charts, profile, report, rounding, throughput
 from benchmarks.corpus import WORKLOADS, deal, read_corpus
 from benchmarks.limit import operations
 from benchmarks.names import INT8, LIMIT, REDIS
@@ -68,6 +68,7 @@ def test_the_report_takes_ratios_round_by_round_against_the_fastest_peer_and_say
     kernels = {"products": {"share": 0.9, "of_limit": 0.8}, "norms": {"share": 0.1}}
     results = {"machine": "this", "instruction_set": "avx2", "corpus": "these", "model": "a/b"}
     results |= {"throughput": found, "profile": {"int16": {"lanes": 0.95, "kernels": kernels}}}
+    results["rounding"] = {"a/b": rounding.summarize(np.array([1e-4, 3e-4, 2e-3]))}
     page = tmp_path / "page.md"
     page.write_text("before\n<!-- results -->\nstale\n<!-- /results -->\nafter\n")
     report.put_in_docs(report.markdown(results), charts.draw(results, tmp_path), page)
@@ -79,6 +80,7 @@ def test_the_report_takes_ratios_round_by_round_against_the_fastest_peer_and_say
     assert "error | **2.0e-03, short** | under 1.0e-03 |" in text
     assert "CTranslate2's int8 | 1.30x | 1.25x |" in text
     assert "| int16 | 90% (0.80) | 10% | 95% |" in text
+    assert "| b | 3.0e-04 | 2.0e-03 | 1 of 3 |" in text
     assert "Kafka" not in text
     assert "stale" not in text
     assert text.endswith("(images/throughput.png)\n<!-- /results -->\nafter\n")
@@ -107,3 +109,15 @@ def test_the_profile_times_every_kernel(tiny_model, tmp_path):
     found = profile._by_kernel(model, backend, ["the quick fox", "hello"])
     assert all(found[kernel]["share"] > 0 for kernel in profile.KERNELS)
     assert found["products"]["of_limit"] > 0
+
+
+@pytest.mark.parametrize(("dtype", "least", "most"), [("float32", 0, 0), ("int16", 1e-6, 1e-3)])
+def test_rounding_is_measured_for_each_fragment_against_float32(tiny_model, tmp_path, dtype, least, most):
+    passage = read_corpus(None)["passages"][0]
+    texts = rounding.fragments([passage], 70)
+    assert 32 < len(set(texts)) == len(texts) <= 70
+    assert all(text and text in passage for text in texts)
+    settings = ModelSettings(model=str(tiny_model), backend="native", dtype=dtype, cache_dir=str(tmp_path))
+    errors = rounding.errors_of(*load_backend(settings)[:2], texts)
+    assert len(errors) == len(texts)
+    assert least <= errors.min() <= errors.max() <= most

@@ -1,0 +1,49 @@
+"""How often the default arithmetic is far from float32. That is rare, so it takes thousands of texts."""
+
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from embedstream.backends import load_backend
+from embedstream.config.settings import ModelSettings
+
+_TEXTS, _BATCH_TEXTS = 10_000, 32
+_MOST_WORDS = 16
+_PROMISED_ERROR = 1e-3
+
+
+def measure(bench):
+    texts, results = fragments(bench.corpus["passages"], bench.scaled(_TEXTS)), {}
+    for name in bench.models:
+        model, backend, _ = load_backend(ModelSettings(model=name, device="cpu"))
+        results[name] = summarize(errors_of(model, backend, texts))
+        bench.say(f"Rounding, {name}: {results[name]}")
+    return results
+
+
+def fragments(passages, count):
+    """Up to `count`, none twice. Short texts that start and end amid a sentence have the largest errors."""
+    chance, words = random.Random(0), " ".join(passages).split()
+    starts = (chance.randrange(len(words)) for _ in range(count))
+    return list(dict.fromkeys(" ".join(words[at : at + chance.randint(1, _MOST_WORDS)]) for at in starts))
+
+
+def errors_of(model, backend, texts):
+    def compare(first):
+        batch = encoded[first : first + _BATCH_TEXTS]
+        exact = backend.forward_safe(batch)
+        return np.linalg.norm(backend.forward(batch) - exact, axis=1) / np.linalg.norm(exact, axis=1)
+
+    encoded = model.tokenizer.encode(texts, [model.prompt_for(None)] * len(texts))
+    with ThreadPoolExecutor(backend.lanes) as lanes:
+        return np.concatenate(list(lanes.map(compare, range(0, len(texts), _BATCH_TEXTS))))
+
+
+def summarize(errors):
+    return {
+        "texts": len(errors),
+        "median": float(np.median(errors)),
+        "worst": float(errors.max()),
+        "over": int((~(errors < _PROMISED_ERROR)).sum()),  # NaN too
+    }
