@@ -33,12 +33,19 @@ def own_driver(tmp_path_factory):
     return driver(tmp_path_factory.mktemp("driver"), quick_flags(kernels.sets_of_this_cpu()[-1]))
 
 
-# Each shape of tile, and both widths of 8-bit sums. The other sets differ only in one instruction.
-@pytest.mark.parametrize("sets", ["avx2 neon_dot", pytest.param("avx512_vnni", marks=pytest.mark.long)])
-def test_the_kernels_tests_pass_under_the_address_and_undefined_behaviour_sanitizers(sets):
+# Emulated AVX-512 is slow under them, so a quick run gives it only the test of where a batch's rows end.
+@pytest.mark.parametrize(
+    ("sets", "tests"),
+    [
+        ("avx2 neon_dot", "test_"),
+        ("avx512 avx512_vnni", "test_a_batch_of_any_count"),
+        pytest.param(" ".join(SETS), "test_", marks=pytest.mark.long, id="all"),
+    ],
+)
+def test_the_kernels_tests_pass_under_the_address_and_undefined_behaviour_sanitizers(sets, tests):
     runtime = subprocess.check_output(["cc", "-print-file-name=libasan.so"], text=True).strip()
     variables = os.environ | {"LD_PRELOAD": runtime, "ASAN_OPTIONS": "detect_leaks=0", SANITIZE: sets}
-    command = [sys.executable, "-m", "pytest", "-qsx", "--noconftest", HERE / "test_kernels.py"]
+    command = [sys.executable, "-m", "pytest", "-qsx", "--noconftest", HERE / "test_kernels.py", "-k", tests]
     done = subprocess.run(command, env=variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[:5000]
 

@@ -329,6 +329,18 @@ def test_an_encoder_is_numpys_and_gives_a_text_the_same_bits_in_any_company(
     assert np.array_equal(np.concatenate(alone), together)
 
 
+@pytest.mark.parametrize("heads", [1, 2])
+def test_a_batch_of_any_count_of_tokens_stays_within_its_matrices(kernels, heads, chance):
+    """The sanitizers see an overrun. A last tile is full at some counts, and has one row at others."""
+    checkpoint = random_checkpoint(chance, "mpnet", heads, 32, 64, Finish.GELU)
+    encoder = PackedEncoder(kernels, checkpoint, ARITHMETICS["int16"][0])
+    for count in range(1, 26):
+        ids = chance.integers(0, 50, count).tolist()
+        alone = encoder.hidden([ids])
+        assert abs(alone - encode_in_numpy(checkpoint, ids)).max() < 5e-3
+        assert np.array_equal(encoder.hidden([ids, [2]])[:-1], alone)
+
+
 @each(FASTEST)
 @pytest.mark.parametrize("poison", [*NOT_FINITE, 3e38])
 def test_a_token_that_is_not_finite_spoils_its_text_and_no_other(kernels, arithmetic, poison, chance):

@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 _PROMISED_ERROR = 1e-3
 _WANTED_PROBE_ERROR = _PROMISED_ERROR / 1.5  # the worst of a few probes is not the worst of all texts
-# Fewer numbers can all be small by chance, while their rounding errors are not. No probe would show it.
+# In a vector of fewer, all values can be small by chance while their errors are not. Probes would miss it.
 _FEWEST_DIMENSIONS = 64
 # Pooling could hide a wrong position, so each token is compared too. Its rounding is not averaged away.
 _MOST_TOKEN_ERROR = {"float32": 1e-3, "int16": 2e-2}

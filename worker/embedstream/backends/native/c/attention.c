@@ -134,14 +134,16 @@ INLINE void attend_with(int vectors, Group group, Matrix qkv, int length, int he
     mix(group, from(qkv, 0, 2 * head_size), length, head_size);
 }
 
-// `qkv` starts with the head's query, key and value columns. `scratch` starts on a cache line.
+// `qkv` starts with the head's query, key and value columns, and has SPARE_ROWS after the text's.
+// `scratch` starts on a cache line.
 // `bias` is NULL, or points at distance 0 and reaches PANEL further than the text in both directions.
 void attend(Matrix qkv, int length, int head_size, const float *bias, void *scratch, Matrix y) {
     Group group = {.totals = scratch, .channels = (Floats *)scratch + MOST_VECTORS};
     group.scores = group.channels + (size_t)head_size * MOST_VECTORS;
     for (int first = 0; first < length; first += group.vectors * LANES) {
         int rows = length - first, left = round_up(rows, LANES) / LANES;
-        group.vectors = left == MOST_VECTORS + 1 ? 2 : lesser(left, MOST_VECTORS);  // one alone is slow
+        // The last four go as two and two: one alone has too few sums to keep the core busy.
+        group.vectors = left == 4 ? 2 : lesser(left, MOST_VECTORS);
         const float *shifted = bias ? bias + first : NULL;
         read_queries(group, from(qkv, first, 0), rows, head_size);
         if (group.vectors == 1) attend_with(1, group, qkv, length, head_size, shifted, first == 0);

@@ -196,6 +196,14 @@ static void recruit_helpers(Pass *pass) {
     }
 }
 
+// No head writes past the last row or the last head, but a product reads whole tiles and padded rows.
+static void zero_padding(Matrix context, int rows, int used_width, int width) {
+    for (int column = 0; column < width; column += PANEL) {
+        size_t first = column < used_width ? rows : 0, end = round_up(rows, TILE_ROWS);
+        memset(at(context, first, column), 0, sizeof(float) * PANEL * (end - first));
+    }
+}
+
 // As few as can be, since each reads all weights. But each of the `threads` should get as many as the others.
 static int count_blocks(int tokens, int threads) {
     threads = lesser(threads, tokens / FEWEST_SHARED_ROWS);
@@ -219,10 +227,7 @@ int encode(const EncoderWeights *encoder, const int32_t *ids, const int32_t *pos
         make_scratch(&pass, &scratch) && pass.x.values && pass.qkv.values && pass.context.values;
 
     if (has_memory) {
-        for (int column = 0; column < context_width; column += PANEL) {  // zeros where no head writes
-            size_t first = column < encoder->heads * encoder->head_size ? tokens : 0;
-            memset(at(pass.context, first, column), 0, sizeof(float) * PANEL * (tokens + TILE_ROWS - first));
-        }
+        zero_padding(pass.context, tokens, encoder->heads * encoder->head_size, context_width);
         pass.blocks = count_blocks(tokens, cores - busy_threads++);
         work(&pass, &scratch, true);
         busy_threads--;

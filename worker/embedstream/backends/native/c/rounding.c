@@ -30,7 +30,8 @@ INLINE float choose_scale(Arithmetic arithmetic, Extent extent) {
     if (arithmetic == FLOAT32) return 1;
     float total = sum_of(extent.squares);
     if (arithmetic == INT16) {
-        // A peak matters only if it is most of the length. Its lane's length is then as good, and costs less.
+        // No value may pass 32,767. The longest lane's length stands in for the peak, and saves finding it:
+        // it is never less, and is little more when one value is most of the run, which is when it matters.
         const float peak_weight = INT16_LENGTH / 32767 * (INT16_LENGTH / 32767);
         total = larger(maximum_of(extent.squares) * peak_weight, total);
         return larger(LEAST_SCALE, sqrtf(total) * (1 / INT16_LENGTH));
