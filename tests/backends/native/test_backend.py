@@ -14,8 +14,10 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from benchmarks.corpus import read_corpus
+from benchmarks.rounding import fragments
 from embedstream import Embedder
 from embedstream.backends.native import backend, packing, reference
+from embedstream.backends.native.encoder import PackedEncoder
 from embedstream.backends.native.kernels import load_kernels
 from embedstream.config.settings import DEFAULT_MODEL
 from embedstream.errors import BadMessage, EngineError, ModelError, SettingsError
@@ -278,6 +280,36 @@ def test_auto_takes_float32_for_a_model_that_rounding_would_harm(load, folder, m
         load(folder, dtype="int16")
     with pytest.raises(ModelError, match=r"in int8 it has mean cosine 0\..* are needed"):
         load(folder, dtype="int8", backend="native")
+
+
+def test_auto_takes_float32_for_a_model_that_magnifies_rounding_in_a_token_that_pooling_hides(
+    load, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(load_kernels(), "int16_is_faster", True)
+    folder = tmp_path / "model"
+    save_transformer(folder, "bert", tokenizers.word_piece())
+    write_modules(folder)
+    assert load(folder).backend.dtype == "int16"
+    hidden = PackedEncoder.hidden
+
+    def with_one_token_off(encoder, texts, cores=1):
+        states = hidden(encoder, texts, cores)
+        if encoder.arithmetic.dtype == "int16":
+            lengths = [len(text) for text in texts]
+            states[sum(lengths[: lengths.index(max(lengths))]) + 1] *= 1.003
+        return states
+
+    monkeypatch.setattr(PackedEncoder, "hidden", with_one_token_off)
+    assert (load(folder).backend.dtype, load(folder, dtype="int16").backend.dtype) == ("float32", "int16")
+
+
+@pytest.mark.long
+def test_bert_base_is_held_to_the_bound_on_the_fragments_that_16_bits_would_miss():
+    name = "google-bert/bert-base-uncased"
+    loaded = load_anywhere(name, pooling="mean", cache_dir=os.environ["EMBEDSTREAM_CACHE_DIR"])
+    texts = fragments(read_corpus(None)["passages"], 1000)
+    assert loaded.backend.dtype == "float32"
+    assert relative_errors(loaded.embed(texts), load_reference(name).encode(texts)).max() < 1e-3
 
 
 def test_a_model_that_misses_the_margin_gets_the_next_shorter_run(monkeypatch):

@@ -126,7 +126,9 @@ class NativeBackend:
         if dtype == "int8":
             close = Closeness.between(vectors, expected)
             return close.will_do, str(close)
-        if (error := worst_error(hidden, self._reference.hidden)) > _MOST_TOKEN_ERROR[dtype]:
+        # A model that magnifies the rounding of a probe's token does so to the vector of some other text.
+        most_token_error = _PROMISED_ERROR if with_margin else _MOST_TOKEN_ERROR[dtype]
+        if (error := worst_error(hidden, self._reference.hidden)) > most_token_error:
             return False, f"a relative error of {error:.1e} to transformers on a token of the probe texts"
         error = worst_error(vectors, expected)
         holds = error <= (_WANTED_PROBE_ERROR if with_margin else _PROMISED_ERROR)
