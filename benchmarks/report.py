@@ -109,7 +109,12 @@ def _throughput(found, lead):
 
 def _rounding(found):
     rows = [
-        [_short(model), f"{run['median']:.1e}", f"{run['worst']:.1e}", f"{run['over']} of {run['texts']:,}"]
+        [
+            f"{_short(model)} ({run['dtype']})",
+            f"{run['median']:.1e}",
+            f"{run['worst']:.1e}",
+            f"{run['over']} of {run['texts']:,}",
+        ]
         for model, run in found.items()
     ]
     return _table(["Relative error to float32, on fragments", "median", "worst", "over 1e-3"], rows)

@@ -17,7 +17,7 @@ def measure(bench):
     texts, results = fragments(bench.corpus["passages"], bench.scaled(_TEXTS)), {}
     for name in bench.models:
         model, backend, _ = load_backend(ModelSettings(model=name, device="cpu"))
-        results[name] = summarize(errors_of(model, backend, texts))
+        results[name] = {"dtype": backend.dtype} | summarize(errors_of(model, backend, texts))
         bench.say(f"Rounding, {name}: {results[name]}")
     return results
 

@@ -68,7 +68,7 @@ def test_the_report_takes_ratios_round_by_round_against_the_fastest_peer_and_say
     kernels = {"products": {"share": 0.9, "of_limit": 0.8}, "norms": {"share": 0.1}}
     results = {"machine": "this", "instruction_set": "avx2", "corpus": "these", "model": "a/b"}
     results |= {"throughput": found, "profile": {"int16": {"lanes": 0.95, "kernels": kernels}}}
-    results["rounding"] = {"a/b": rounding.summarize(np.array([1e-4, 3e-4, 2e-3]))}
+    results["rounding"] = {"a/b": {"dtype": "int16"} | rounding.summarize(np.array([1e-4, 3e-4, 2e-3]))}
     page = tmp_path / "page.md"
     page.write_text("before\n<!-- results -->\nstale\n<!-- /results -->\nafter\n")
     report.put_in_docs(report.markdown(results), charts.draw(results, tmp_path), page)
@@ -80,7 +80,7 @@ def test_the_report_takes_ratios_round_by_round_against_the_fastest_peer_and_say
     assert "error | **2.0e-03, short** | under 1.0e-03 |" in text
     assert "CTranslate2's int8 | 1.30x | 1.25x |" in text
     assert "| int16 | 90% (0.80) | 10% | 95% |" in text
-    assert "| b | 3.0e-04 | 2.0e-03 | 1 of 3 |" in text
+    assert "| b (int16) | 3.0e-04 | 2.0e-03 | 1 of 3 |" in text
     assert "Kafka" not in text
     assert "stale" not in text
     assert text.endswith("(images/throughput.png)\n<!-- /results -->\nafter\n")

@@ -289,7 +289,8 @@ def test_auto_takes_float32_for_a_model_that_magnifies_rounding_in_a_token_that_
     folder = tmp_path / "model"
     save_transformer(folder, "bert", tokenizers.word_piece())
     write_modules(folder)
-    assert load(folder).backend.dtype == "int16"
+    fastest = packing.ARITHMETICS["int16"][0]
+    assert load(folder).backend.arithmetic == fastest
     hidden = PackedEncoder.hidden
 
     def with_one_token_off(encoder, texts, cores=1):
@@ -300,7 +301,8 @@ def test_auto_takes_float32_for_a_model_that_magnifies_rounding_in_a_token_that_
         return states
 
     monkeypatch.setattr(PackedEncoder, "hidden", with_one_token_off)
-    assert (load(folder).backend.dtype, load(folder, dtype="int16").backend.dtype) == ("float32", "int16")
+    assert load(folder).backend.dtype == "float32"
+    assert load(folder, dtype="int16").backend.arithmetic == fastest
 
 
 @pytest.mark.long

@@ -57,12 +57,13 @@ class NativeBackend:
         sort_tensors(shape, model.read_checkpoint())  # declines at once what the reference would take long to
         self._reference = load_reference(model, shape, call)
 
-        is_narrowed = settings.dtype == "auto" and self.dimensions < min(_FEWEST_DIMENSIONS, shape.width)
+        self._is_auto = settings.dtype == "auto"
+        is_narrowed = self._is_auto and self.dimensions < min(_FEWEST_DIMENSIONS, shape.width)
         dtype = "float32" if is_narrowed else settings.dtype
         self._fast = self._first_that_holds(arithmetics_for(dtype, self._kernels))
         self.arithmetic = self._fast.arithmetic
         self.dtype = self.arithmetic.dtype
-        self._spares_special = settings.dtype == "auto" and self.arithmetic != FLOAT32
+        self._spares_special = self._is_auto and self.arithmetic != FLOAT32
         self._safe: PackedEncoder | None = None
         self._safe_lock = threading.Lock()
 
@@ -127,7 +128,7 @@ class NativeBackend:
             close = Closeness.between(vectors, expected)
             return close.will_do, str(close)
         # A model that magnifies the rounding of a probe's token does so to the vector of some other text.
-        most_token_error = _PROMISED_ERROR if with_margin else _MOST_TOKEN_ERROR[dtype]
+        most_token_error = _PROMISED_ERROR if with_margin and self._is_auto else _MOST_TOKEN_ERROR[dtype]
         if (error := worst_error(hidden, self._reference.hidden)) > most_token_error:
             return False, f"a relative error of {error:.1e} to transformers on a token of the probe texts"
         error = worst_error(vectors, expected)
