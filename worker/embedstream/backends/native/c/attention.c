@@ -31,6 +31,7 @@ typedef struct {
     Floats *outputs;     // [channel][vectors]: the weighted sums of the values
     Floats *scores;      // [key][vectors]: the scores of a block of keys, and later the softmax's numerators
     Floats *query_scales;  // [vectors], for int16
+    int *prefetched_rows;  // how many rows of the next head have been prefetched
 } QueryBlock;
 
 // The state of the softmax, after some of the keys.
@@ -117,28 +118,33 @@ INLINE Floats dequantize(Unsigned sums, Floats scales) {
     return __builtin_convertvector((Ints)sums, Floats) * scales;
 }
 
-// Prefetches ROWS rows of the head that follows `matrix`. The last head has no successor, but a prefetch from
-// any address is harmless.
-INLINE void prefetch_next_head(Matrix matrix, int row, int head_size) {
-    size_t panels = head_size / PANEL;
-    for (size_t panel = panels; panel < 2 * panels; panel++) {
-        uintptr_t rows = (uintptr_t)at(matrix, row, 0) + sizeof(float) * panel * matrix.panel_stride;
-        FOR_EACH_OF(ROWS * PANEL / LINE_WORDS, i) __builtin_prefetch((void *)(rows + i * LINE_BYTES), 0, 2);
+// Prefetches the next few rows of the head that follows this one. A batch's queries, keys and values rarely
+// stay in the cache until attention reads them. A CPU drops prefetches that come in a large burst, so both
+// matmuls call this function once for each block of sums. If it were inlined, GCC 12 would no longer keep
+// the sums in registers.
+__attribute__((noinline)) static void prefetch_next_head(const Head *head, int *prefetched_rows) {
+    enum { PREFETCH_ROWS = 2 };
+    int row = *prefetched_rows;
+    if (row >= head->length) return;
+    *prefetched_rows = row + PREFETCH_ROWS;
+    const Matrix matrices[] = {head->queries, head->keys, head->values};
+    // The last head has no successor, but a prefetch from any address is harmless.
+    for (size_t panels = head->size / PANEL, panel = panels; panel < 2 * panels; panel++) {
+        FOR_EACH_OF(3, m) {
+            size_t offset = sizeof(float) * (panel * matrices[m].panel_stride + (size_t)row * PANEL);
+            FOR_EACH_OF(PREFETCH_ROWS * PANEL / LINE_WORDS, i)
+                __builtin_prefetch((void *)((uintptr_t)matrices[m].values + offset + i * LINE_BYTES));
+        }
     }
 }
 
 // Computes Q K^T + bias, for ROWS keys at a time. The last iteration may read rows past the end of the text,
 // whose scores are never used.
-INLINE void compute_scores(QueryBlock block, const Head *head, const QuantizedHead *quantized, Range keys,
-                           bool prefetch) {
+INLINE void compute_scores(QueryBlock block, const Head *head, const QuantizedHead *quantized, Range keys) {
     int vectors = block.vectors, words = PANEL / block.dtype;  // in a key's row of a panel
     Matrix matrix = block.dtype == INT16 ? quantized->keys : head->keys;
     for (int key = keys.first; key < keys.end; key += ROWS, block.scores += ROWS * vectors) {
-        if (prefetch) {
-            prefetch_next_head(head->queries, key, head->size);
-            prefetch_next_head(head->keys, key, head->size);
-            prefetch_next_head(head->values, key, head->size);
-        }
+        prefetch_next_head(head, block.prefetched_rows);
         Sums sums = {0};
         const float *scalars = matrix.values + (size_t)key * words;
         const Floats *channel = block.queries, *end = channel + head->size / block.dtype * vectors;
@@ -210,10 +216,11 @@ INLINE void quantize_numerators(QueryBlock block, const Softmax *softmax, int ke
 }
 
 // Sums the values, weighted by the softmax's numerators.
-INLINE void sum_values(QueryBlock block, Matrix values, int head_size, Range keys, const Softmax *softmax,
+INLINE void sum_values(QueryBlock block, const Head *head, Matrix values, Range keys, const Softmax *softmax,
                        bool is_first_block) {
     int vectors = block.vectors, words = (keys.end - keys.first + block.dtype - 1) / block.dtype;
-    for (int channel = 0; channel < head_size; channel += ROWS, block.outputs += ROWS * vectors) {
+    for (int channel = 0; channel < head->size; channel += ROWS, block.outputs += ROWS * vectors) {
+        prefetch_next_head(head, block.prefetched_rows);
         Sums sums = {0};
         const float *scalars = at(values, keys.first / block.dtype, channel);
         const Floats *key = block.scores, *end = key + words * vectors;
@@ -243,12 +250,12 @@ INLINE void attend_block_as(Dtype dtype, int vectors, QueryBlock block, int rows
     // The values' scales are for blocks that end at multiples of BLOCK_KEYS.
     for (Range keys = {start, start}; keys.end < end;) {
         keys = (Range){keys.end, min_int(round_up(keys.end + 1, BLOCK_KEYS), end)};
-        compute_scores(block, head, quantized, keys, block.first == 0);
+        compute_scores(block, head, quantized, keys);
         mask_scores(block, head->reach, keys);
         update_softmax(softmax, block, keys.end - keys.first);
         if (dtype == INT16) quantize_numerators(block, softmax, keys.end - keys.first);
         Matrix values = dtype == INT16 ? quantized->values : head->values;
-        sum_values(block, values, head->size, keys, softmax, keys.first == start);
+        sum_values(block, head, values, keys, softmax, keys.first == start);
     }
 }
 
@@ -261,7 +268,8 @@ INLINE void attend_block(Dtype dtype, QueryBlock block, int rows, const Head *he
 
 // Replaces the given range of the queries with their results. `scratch` is aligned to a cache line.
 void attention(Dtype dtype, const Head *head, Range queries, void *scratch) {
-    QueryBlock block = {.first = queries.first, .queries = scratch};
+    int prefetched_rows = 0;
+    QueryBlock block = {.first = queries.first, .queries = scratch, .prefetched_rows = &prefetched_rows};
     block.outputs = block.queries + head->size * MAX_VECTORS;
     block.scores = block.outputs + head->size * MAX_VECTORS;
     block.query_scales = block.scores + BLOCK_KEYS * MAX_VECTORS;

@@ -26,7 +26,7 @@
 #endif
 
 // A block of rows should fit in a core's L2 cache.
-enum { MAX_BLOCK_ROWS = 96, MIN_ROWS_PER_THREAD = 18, MAX_HELPERS = 63 };
+enum { MAX_BLOCK_ROWS = 144, MIN_ROWS_PER_THREAD = 18, MAX_HELPERS = 63 };
 
 // With fewer queries than this, quantizing a head's keys and values takes more time than int16 saves.
 enum { MIN_INT16_QUERIES = 17 };

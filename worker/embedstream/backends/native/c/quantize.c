@@ -46,8 +46,8 @@ typedef struct {
     Floats squares, max_abs;
 } GroupStats;
 
-INLINE void update_stats(GroupStats *stats, Floats x) {
-    stats->squares = multiply_add(x, x, stats->squares);
+INLINE void update_stats(GroupStats *stats, Floats x, bool with_squares) {
+    if (with_squares) stats->squares = multiply_add(x, x, stats->squares);
     stats->max_abs = maximum(stats->max_abs, absolute(x));
 }
 
@@ -138,7 +138,12 @@ INLINE void quantize_tile(Dtype dtype, bool winograd, Matrix x, const float *smo
         FOR_EACH_OF(TILE_ROWS, row) {
             FOR_EACH_OF(step, v) values[v] = load(at(x, row, v * ELEMENTS)) * scales[v];
             if (dtype == INT8) rotate(values);
-            FOR_EACH_OF(step, v) update_stats(stats + row, smoothed[row][first + v] = values[v]);
+            FOR_EACH_OF(step, v) {
+                // If int8 sums have 32 bits, the squares serve only to detect a value that is not finite. The
+                // rotation spreads such a value over its whole run, so one vector of each run is enough.
+                bool needs_squares = dtype != INT8 || INT8_SUM_BITS < 32 || v == 0;
+                update_stats(stats + row, smoothed[row][first + v] = values[v], needs_squares);
+            }
         }
         x = submatrix(x, 0, step * ELEMENTS);
     }
@@ -236,7 +241,7 @@ static int32_t offset_correction(const int8_t *weights, int count) {
 INLINE void quantize_column(Dtype dtype, bool winograd, const Floats *weights, int count, GroupHeader *header,
                             int column) {
     GroupStats stats = {0};
-    for (int v = 0; v < count / ELEMENTS; v++) update_stats(&stats, weights[v]);
+    for (int v = 0; v < count / ELEMENTS; v++) update_stats(&stats, weights[v], true);
     float scale = winograd ? choose_winograd_scale(stats, WINOGRAD_MAX_WEIGHT) : choose_scale(dtype, stats);
     if (dtype == INT8 && INT8_SUM_BITS == 16)
         scale = max_float(scale_for_pairs((const float *)weights, count), scale);

@@ -109,16 +109,16 @@ INLINE void add_to_row(Tile *tile, Dtype dtype, int row, Ints x, const Ints *w) 
     }
 }
 
-// Performs one step, as described at the top of this file. `rows` points at the input word of the tile's
-// first row, and each further row's word is one cache line later. `columns` points at the weights: one word
-// for each column of the band, stored consecutively.
-INLINE void matmul_step(Tile *tiles, Dtype dtype, const int32_t *rows, const int32_t *columns) {
+// Performs one step, as described at the top of this file, for the first `n_rows` rows of the tiles. `rows`
+// points at the input word of the first row, and each further row's word is one cache line later. `columns`
+// points at the weights: one word for each column of the band, stored consecutively.
+INLINE void matmul_step(Tile *tiles, Dtype dtype, int n_rows, const int32_t *rows, const int32_t *columns) {
     Ints w[TILES_PER_BAND][TILE_VECTORS];
     FOR_EACH_TILE(t) {
         FOR_EACH_VECTOR(v) w[t][v] = (Ints)load(columns + t * PANEL + v * ELEMENTS);
         FOR_EACH_VECTOR(v) PIN(w[t][v]);  // otherwise it may be reloaded for each row
     }
-    FOR_EACH_OF(TILE_ROWS, row) {
+    FOR_EACH_OF(n_rows, row) {
         int32_t word;
         memcpy(&word, rows + row * LINE_WORDS, sizeof word);
         Ints x = word + (Ints){0};
