@@ -144,5 +144,12 @@ class Transformer:
         return self.layers[0].attention.key.weight.shape[0] // self.head_size
 
     @property
+    def matmul_type(self) -> str | None:
+        """The type in which the weights of every matmul are stored, or None if their types differ."""
+        parts = [vars(part).values() for layer in self.layers for part in (layer.attention, layer.mlp)]
+        types = {each.weight.dtype for fields in parts for each in fields if isinstance(each, Linear)}
+        return types.pop() if len(types) == 1 else None
+
+    @property
     def rope_names(self) -> list[str]:
         return sorted({name for layer in self.layers if (name := layer.attention.rope)})

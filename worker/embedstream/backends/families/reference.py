@@ -12,6 +12,7 @@ import io
 import json
 import logging
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -60,7 +61,7 @@ def load_reference(model: Model, transformer: Transformer, call: Caller) -> Refe
     if (content := read_checksummed(path)) is None:
         log.info("Computing probe vectors of %s with transformers, to check the kernels against.", model.name)
         try:
-            content = call(compute_reference, model.fetch_torch(), texts, names)
+            content = call(compute_reference, model.fetch_torch(), texts, names, transformer.matmul_type)
         except EmbedstreamError:
             raise
         except Exception as error:
@@ -74,17 +75,20 @@ def load_reference(model: Model, transformer: Transformer, call: Caller) -> Refe
     return Reference(texts, arrays["hidden"], ropes, key)
 
 
-def compute_reference(folder: Path, texts: list[list[int]], rope_names: list[str]) -> bytes:
+def compute_reference(
+    folder: Path, texts: list[list[int]], rope_names: list[str], matmul_type: str | None
+) -> bytes:
     """Runs each text alone through transformers, in float32."""
     import torch
     import transformers
 
+    from embedstream.backends.families.widening import load_widening
+
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     attention = "eager" if max(map(len, texts)) <= _MAX_EAGER_TOKENS else "sdpa"
-    module = transformers.AutoModel.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation=attention, trust_remote_code=False, weights_only=True
-    )
+    load = partial(transformers.AutoModel.from_pretrained, folder, trust_remote_code=False, weights_only=True)
+    module = load_widening(partial(load, dtype=torch.float32, attn_implementation=attention), matmul_type)
     module.config.use_cache = False
     with torch.no_grad():
         states = [module.eval()(torch.tensor([ids]), return_dict=True)[0][0] for ids in texts]
