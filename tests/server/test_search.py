@@ -51,7 +51,9 @@ def test_both_give_the_nearest_to_the_query_with_its_own_prompt(config, referenc
     cosines = documents @ reference.encode_query("which text?")
     nearest = sorted(ROWS[1::2], key=lambda row: -cosines[row["id"]])[:2]
     expected = [
-        row | {"id": f"{row['id']}#0", "score": pytest.approx(cosines[row["id"]], abs=1e-3)}
+        row
+        | {"id": f"{row['id']}#0", "document_id": str(row["id"])}
+        | {"score": pytest.approx(cosines[row["id"]], abs=1e-3)}
         for row in nearest
     ]
 

@@ -114,6 +114,7 @@ class Hit(NamedTuple):
     score: float  # the cosine similarity to the query
     text: str | None
     metadata: Any
+    document_id: str  # the same as `id`, unless the row is a chunk
 
 
 class Store(Protocol):
@@ -187,6 +188,16 @@ class Store(Protocol):
 
     def fetch(self, ids: Sequence[str]) -> list[StoredRow]:
         """Returns the rows that exist. An id may be a result's id or a `StoredRow.id`."""
+
+    def document_ids(self, prefix: str = "") -> Iterator[list[str]]:
+        """Yields the ids of the stored documents that start with `prefix`, in pages, without reading vectors.
+
+        An id can occur in several pages, and a page can be empty. A sink may write during the scan, and other
+        methods may be called between pages. The collection must exist.
+        """
+
+    def metadata(self, ids: Sequence[str]) -> Iterator[tuple[str, Any]]:
+        """Yields the document id and the metadata of each row with one of these ids."""
 
     def as_stored(self, row: IndexRow) -> StoredRow:
         """Returns what `scan` would return after the row had been written. Does no I/O."""

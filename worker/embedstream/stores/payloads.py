@@ -18,4 +18,4 @@ def payload_of(row: IndexRow) -> dict[str, Any]:
 
 
 def hit_of(payload: dict[str, Any], score: float) -> Hit:
-    return Hit(payload["id"], score, payload["text"], payload["metadata"])
+    return Hit(payload["id"], score, payload["text"], payload["metadata"], payload["document_id"])

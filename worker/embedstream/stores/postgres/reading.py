@@ -1,4 +1,4 @@
-"""Reads a vector table's rows in the form that `verify` compares."""
+"""Reads a vector table's rows in the form that `verify` compares, and lists its documents."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -7,6 +7,7 @@ import numpy as np
 from psycopg import Connection, sql
 
 from embedstream.engine.jobs import Vectors
+from embedstream.messages.parse import parse_exactly
 from embedstream.stores.base import PAGE_BYTES, PAGE_ROWS
 from embedstream.stores.content import NO_VECTOR, content_of
 from embedstream.stores.postgres.extension import Pgvector
@@ -27,6 +28,10 @@ SELECT id, document_id, chunk, text, metadata, embedding FROM (
     FROM (SELECT {_COLUMNS} FROM {{table}} WHERE {{start}} ORDER BY id LIMIT $1) AS next_rows
 ) AS measured WHERE coalesce(bytes_before, 0) < $2 ORDER BY id
 """
+_DOCUMENT_IDS = """
+SELECT id, document_id FROM {table} WHERE {start} AND starts_with(document_id, $2) ORDER BY id LIMIT $1
+"""
+_METADATA = "SELECT document_id, metadata::text FROM {table} WHERE id = ANY($1::text[])"
 
 
 def scan(connection: Connection[Any], table: VectorTable, pgvector: Pgvector) -> Iterator[list[StoredRow]]:
@@ -49,6 +54,23 @@ def fetch(
 ) -> list[StoredRow]:
     found = connection.execute(table.format(_FETCH, pgvector=pgvector.schema), [keys_of(ids)], binary=True)
     return [_stored_row(*cells, _vector(data)) for *cells, data in found]
+
+
+def document_ids(connection: Connection[Any], table: VectorTable, prefix: str) -> Iterator[list[str]]:
+    after: list[str] = []
+    while True:
+        query = table.format(_DOCUMENT_IDS, start=sql.SQL("id > $3" if after else "id IS NOT NULL"))
+        if not (found := connection.execute(query, [PAGE_ROWS, prefix, *after]).fetchall()):
+            return
+        after = [found[-1][0]]
+        yield list(dict.fromkeys(document_id for _, document_id in found))
+
+
+def metadata(
+    connection: Connection[Any], table: VectorTable, ids: Sequence[str]
+) -> Iterator[tuple[str, Any]]:
+    for document_id, text in connection.execute(table.format(_METADATA), [keys_of(ids)]):
+        yield document_id, parse_exactly(text or "null")
 
 
 def as_stored(row: IndexRow) -> StoredRow:

@@ -188,6 +188,14 @@ class PostgresStore:
         with self._connected() as connection:
             return reading.fetch(connection, self._table, self._extension(connection), ids)
 
+    def document_ids(self, prefix: str = "") -> Iterator[list[str]]:
+        with self._connected() as connection:
+            yield from reading.document_ids(connection, self._table, prefix)
+
+    def metadata(self, ids: Sequence[str]) -> Iterator[tuple[str, Any]]:
+        with self._connected() as connection:
+            yield from reading.metadata(connection, self._table, ids)
+
     def as_stored(self, row: IndexRow) -> StoredRow:
         return reading.as_stored(row)
 
@@ -223,6 +231,7 @@ class PostgresStore:
                 score,
                 text,
                 parse_exactly(metadata or "null"),
+                name,
             )
             for name, chunk, score, text, metadata, _ in rows
         ]

@@ -64,6 +64,11 @@ def id_of(point: models.Record) -> str:
     return _named_by_point(point.id)
 
 
+def document_id_of(point: models.Record) -> str | None:
+    """Returns None for a point that is not a row, such as a marker or a copy of the checkpoint."""
+    return found if isinstance(found := (point.payload or {}).get("document_id"), str) else None
+
+
 def row_point(row: IndexRow, version: str | None, fence: int) -> SizedPoint:
     payload, size = _fitted_payload(row)
     payload |= {VERSION: version, FENCE: fence}

@@ -52,7 +52,7 @@ log = logging.getLogger(__name__)
 CONFIG_CACHE_SECONDS = 5  # how long we rely on a collection's configuration after reading it
 REPLICA_CHECK_SECONDS = 30  # how often a writer compares the replicas
 REPLICA_LAG_SECONDS = 2.0  # how long another writer's update may take to reach every replica
-_HIT_FIELDS = ["id", "text", "metadata"]
+_HIT_FIELDS = ["id", "document_id", "text", "metadata"]
 _HAS_VECTOR = models.Filter(must=[models.HasVectorCondition(has_vector="")])
 
 
@@ -171,6 +171,18 @@ class QdrantStore:
     def fetch(self, ids: Sequence[str]) -> list[StoredRow]:
         keys = list(dict.fromkeys(map(points.key_of, ids)))
         return points.stored_rows(self._collection.retrieve(keys, with_vectors=True))
+
+    def document_ids(self, prefix: str = "") -> Iterator[list[str]]:
+        # Qdrant cannot filter by a prefix without a text index, so we read every point's document id.
+        for page in self._collection.scroll(with_payload=["document_id"]):
+            ids = (points.document_id_of(point) for point in page)
+            yield list(dict.fromkeys(each for each in ids if each is not None and each.startswith(prefix)))
+
+    def metadata(self, ids: Sequence[str]) -> Iterator[tuple[str, Any]]:
+        keys = list(dict.fromkeys(map(points.key_of, ids)))
+        for point in self._collection.retrieve(keys, with_payload=["document_id", "metadata"]):
+            if (document_id := points.document_id_of(point)) is not None:
+                yield document_id, (point.payload or {}).get("metadata")
 
     def as_stored(self, row: IndexRow) -> StoredRow:
         return points.as_stored(row)

@@ -102,11 +102,18 @@ def load_hits(client: redis.Redis, key: str, scored: Scored, max_bytes: int | No
     payloads: list[bytes] = []
     while names := [name for _, name in scored[len(payloads) :]]:
         capacity = limit - sum(map(len, payloads))
-        if not (fetched := client.execute_command("EVAL_RO", _FETCH, 1, key, capacity, SLICE_BYTES, *names)):
+        if not (fetched := fetch_payloads(client, key, names, capacity)):
             raise ResultTooLarge(limit)
         payloads += fetched
     pairs = zip(payloads, scored, strict=True)
     return [hit_of(parse_exactly(payload), score) for payload, (score, _) in pairs if payload]
+
+
+def fetch_payloads(
+    client: redis.Redis, key: str, names: Sequence[bytes], max_bytes: int = _NO_LIMIT
+) -> list[bytes]:
+    """Returns the payloads of as many of the first rows as one short call can fetch (see `_FETCH`)."""
+    return list(client.execute_command("EVAL_RO", _FETCH, 1, key, max_bytes, SLICE_BYTES, *names))
 
 
 def _scan(

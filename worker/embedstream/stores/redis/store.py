@@ -178,6 +178,15 @@ class RedisStore:
         with self._translating_errors():
             return [row for page in reading.read_rows(self._client, self._set, names) for row in page]
 
+    def document_ids(self, prefix: str = "") -> Iterator[list[str]]:
+        with self._translating_errors():
+            yield from reading.document_ids(self._client, self._set, prefix)
+
+    def metadata(self, ids: Sequence[str]) -> Iterator[tuple[str, Any]]:
+        names = list(dict.fromkeys(map(reading.name_of, ids)))
+        with self._translating_errors():
+            yield from reading.documents_of(self._client, self._set, names)
+
     def as_stored(self, row: IndexRow) -> StoredRow:
         """Redis keeps a payload's bytes as they are, so those bytes are the row's content."""
         return StoredRow(row.id, _payload(row), row.vector)
