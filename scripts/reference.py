@@ -5,7 +5,7 @@ from pathlib import Path
 from embedstream.config.options import Option, options_of
 from embedstream.config.settings import GROUPS
 from embedstream.telemetry import metrics
-from embedstream.telemetry.streams import PerStream
+from embedstream.telemetry.streams import PerRole
 
 DOCS = Path(__file__).parent.parent / "docs"
 NOTICE = "<!-- Written by `make docs`. Edit the source, not this page. -->"
@@ -61,24 +61,25 @@ def metrics_page() -> str:
     lines = [
         f"# Metrics\n\n{NOTICE}\n",
         "`--metrics-port` serves these metrics at `/metrics`, along with the usual `process_` metrics.",
-        "[Operating](operating.md) describes the alerts. The label `stream`, shown in parentheses, appears",
-        "only in a worker with [several streams](operating.md#several-streams). With",
+        "[Operating](operating.md) describes the alerts. A label in parentheses appears only where it is",
+        "needed: `stream` with [several streams](operating.md#several-streams), and `role` under `up`. With",
         "[several processes](operating.md#several-processes), the parent process combines the metrics of its",
         "children.\n",
         "| Name | Type | Labels | Meaning |\n|---|---|---|---|",
     ]
     for metric in vars(metrics).values():
-        if per_stream := isinstance(metric, PerStream):
-            metric = metric.metric
+        optional_labels = []
+        if isinstance(metric, PerRole):
+            optional_labels, metric = [f"(`{each.name}`)" for each in metric.variables], metric.metric
         if any(metric is declared for declared in metrics.LABEL_NAMES):
             (family,) = metric.describe()
             name = family.name + ("_total" if family.type == "counter" else "")
             labels = []
             for label in metrics.LABEL_NAMES[metric]:
                 values = dict.fromkeys(sample.labels[label] for sample in metric.collect()[0].samples)
-                listed = f": {', '.join(values)}" if values and metric is not metrics.MODEL else ""
+                listed = f": {', '.join(values)}" if values and not name.endswith("_info") else ""
                 labels.append(f"`{label}`{listed}")
-            labels += ["(`stream`)"] * per_stream
+            labels += optional_labels
             lines.append(f"| `{name}` | {family.type} | {'; '.join(labels)} | {family.documentation} |")
     return "\n".join(lines) + "\n"
 

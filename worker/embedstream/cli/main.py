@@ -18,7 +18,8 @@ from embedstream.terminal import printable_lines, say
 from embedstream.worker.supervisor import CHILD_VARIABLE
 
 INTERRUPTED = 130  # what a shell expects after Ctrl-C
-_SERVICES = ("run", "sink", "serve")
+# The commands that run until they are stopped, with the roles that each one runs.
+_SERVICES = {"run": ("worker",), "sink": ("sink",), "serve": ("server",)}
 _EPILOG = (
     "Each setting can also be given as an environment variable, such as EMBEDSTREAM_LOG_LEVEL, "
     "or as a key in the --config file."
@@ -93,6 +94,11 @@ def _execute(name: str, streams: dict[str, Settings], arguments: argparse.Namesp
     execute: Callable[[Any, argparse.Namespace], int] = importlib.import_module(
         f"embedstream.cli.{name}"
     ).execute
+    if name in _SERVICES:
+        from embedstream.telemetry import metrics
+
+        for role in _SERVICES[name]:
+            metrics.ROLES.labels(role).set(1)
     if name in ("run", "check"):
         refuse_conflicting_streams(streams)
     if name in ("run", "status"):

@@ -1,6 +1,8 @@
 """Declares every metric. Each label takes its values from a fixed list, which bounds the number of series."""
 
+import itertools
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
@@ -8,7 +10,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from embedstream.errors import Reason
 from embedstream.messages.records import Kind
 from embedstream.telemetry.histogram import WeightedHistogram
-from embedstream.telemetry.streams import PerStream
+from embedstream.telemetry.streams import ROLE, STREAM, PerRole, PerStream, labelled
 
 M = TypeVar("M")
 LABEL_NAMES: dict[object, tuple[str, ...]] = {}  # docs/metrics.md is generated from this.
@@ -101,12 +103,14 @@ THROTTLED_SECONDS = PerStream(
     "quota",
 )
 REGISTRY_ERRORS = PerStream(_counter, "registry_errors", "Schema Registry errors that were retried")
-STORE_ERRORS = _counter("store_errors", "Sink: store errors that were retried")
-ALTERED_ROWS = _counter(
-    "altered_rows", "Sink: rows that had to be altered before the store would accept them"
+STORE_ERRORS = PerStream(_counter, "store_errors", "Sink: store errors that were retried")
+ALTERED_ROWS = PerStream(
+    _counter, "altered_rows", "Sink: rows that had to be altered before the store would accept them"
 )
-REFUSED_ROWS = _counter(
-    "refused_rows", "Sink: rows that were left out because a column or constraint of the table refused them"
+REFUSED_ROWS = PerStream(
+    _counter,
+    "refused_rows",
+    "Sink: rows that were left out because a column or constraint of the table refused them",
 )
 REQUESTS = _counter("requests", "Server: HTTP requests answered, by route and status", "route", "status")
 
@@ -122,11 +126,13 @@ IN_FLIGHT_MESSAGES = PerStream(
 IN_FLIGHT_BYTES = PerStream(
     _gauge, "in_flight_bytes", "Size of the messages in flight and of their expected results, in bytes"
 )
-READY = _gauge(
+READY = PerRole(
+    _gauge,
     "ready",
     "1 while the process is ready, and 0 while it is starting, stopping, or waiting for the broker, the "
     "Schema Registry or the store",
 )
+ROLES = _gauge("role_info", "1 for each role that the process runs: worker, sink or server", "role")
 SAFE_PATH = _gauge(
     "safe_path",
     "1 while the worker runs every batch on its slower and more precise path, because the fast path "
@@ -161,23 +167,44 @@ REQUEST_SECONDS = _timing("request_seconds", "Server: seconds taken to answer a 
 
 def split_by_stream(streams: list[str]) -> None:
     """Adds the label `stream` to each per-stream metric. Call this before anything is counted."""
-    for metric in list(globals().values()):
-        if isinstance(metric, PerStream):
-            metric.split(REGISTRY.unregister, streams)
-    for stream in streams:
-        _start_at_zero(stream)
+    _split([STREAM], [("", stream) for stream in streams])
 
 
-def _start_at_zero(*stream: str) -> None:
+def split_by_role(streams: list[str]) -> None:
+    """Adds the label `role` for `up`, and `stream` too if there are several streams.
+
+    Each role then has the series that it would have as a separate process. The server belongs to no stream.
+    """
+    owners = [*itertools.product(("worker", "sink"), streams), ("server", "")]
+    _split([ROLE, STREAM] if len(streams) > 1 else [ROLE], owners)
+
+
+def _split(variables: list[ContextVar[str]], owners: list[tuple[str, str]]) -> None:
+    """`owners` holds the role and the stream of each part of the process that has series of its own."""
+    for metric in _splittable():
+        metric.split(REGISTRY.unregister, variables)
+    for role, stream in owners:
+        with labelled(ROLE, role), labelled(STREAM, stream):
+            _start_at_zero()
+
+
+def _splittable() -> list[PerRole]:
+    return [metric for metric in globals().values() if isinstance(metric, PerRole)]
+
+
+def _start_at_zero() -> None:
     """Creates the labelled series in advance, with the value 0.
 
     Otherwise a series would first appear with the value 1, and Prometheus's increase() would miss that first
     event.
     """
+    for metric in _splittable():
+        if not metric.has_labels:
+            metric.labels()
     for kind in Kind:
-        MESSAGES.metric.labels(kind, *stream)
+        MESSAGES.labels(kind)
     for reason in Reason:
-        DEAD_LETTERS.metric.labels(reason, *stream)
+        DEAD_LETTERS.labels(reason)
     for rung in RUNGS:
         GUARD_RESCUES.labels(rung)
     for stage in STAGES:

@@ -39,6 +39,7 @@ GAUGE_RULES: dict[str, Callable[[list[float]], float]] = {
     "embedstream_safe_path": max,
     "embedstream_batch_budget_tokens": lambda values: min(filter(None, values), default=0),
     "embedstream_model_info": max,
+    "embedstream_role_info": max,
     "process_resident_memory_bytes": sum,
     "process_virtual_memory_bytes": sum,
     "process_open_fds": max,  # The limit on open files applies to each process separately.
