@@ -84,7 +84,8 @@ def test_a_lone_text_on_an_idle_engine_is_tokenized_by_the_lane_that_runs_it(sta
     harness.backend.fault = lambda *_: threads.append(threading.current_thread().name)
     wait_until(
         lambda: (
-            len(harness.engine._lanes._can_tokenize._waiters) + len(harness.engine._lanes._has_batch._waiters)
+            len(harness.engine._lanes._can_tokenize[False]._waiters)
+            + len(harness.engine._lanes._has_batch._waiters)
             == 3
         )
     )

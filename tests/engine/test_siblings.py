@@ -7,12 +7,13 @@ import pytest
 
 from embedstream.config.settings import ModelSettings
 from embedstream.engine.jobs import Job
+from embedstream.engine.lanes import URGENT_BATCHES
 from tests.support.engine import numbered
 from tests.support.worker import wait_until
 
 
-def sibling_of(harness, **settings):
-    engine, delivered = harness.engine.sibling(ModelSettings(**settings)), queue.Queue()
+def sibling_of(harness, urgent=False, **settings):
+    engine, delivered = harness.engine.sibling(ModelSettings(**settings), urgent=urgent), queue.Queue()
     engine.start(delivered.put)
     return engine, delivered
 
@@ -38,6 +39,44 @@ def test_fresh_jobs_run_in_the_next_pass_whatever_a_sibling_has_waiting(start_en
     harness.assert_right(["a"] * fresh, [results[job] for job in jobs])
     assert harness.backend.passes[1][0] == [len(harness.tokens("a").ids)] * fresh
     assert len(harness.results(backlog)) == 3000
+
+
+def test_an_urgent_sibling_goes_ahead_of_every_backlog_but_does_not_starve_them(start_engine):
+    harness, release = start_engine(max_batch_tokens=128, backend={"lanes": 1}), threading.Event()
+    (queries, answers), streams = sibling_of(harness, urgent=True), [sibling_of(harness)[0] for _ in range(3)]
+    harness.backend.fault = lambda *_: release.wait(60)
+    streams[0].submit([Job("a")])
+    wait_until(lambda: harness.backend.running)
+    for engine in streams:
+        engine.submit([Job("a") for _ in range(500)])
+    queries.submit([Job("a a a") for _ in range(400)])
+    wait_until(lambda: [len(e._caller.backlog.batcher) for e in (*streams, queries)] == [500, 500, 500, 400])
+    release.set()
+    finished(answers, 400)
+    query_length = len(harness.tokens("a a a").ids)
+    order = "".join("q" if lengths[0] == query_length else "s" for lengths, *_ in harness.backend.passes[1:])
+    runs = order.rstrip("s").split("s")
+    assert len(runs) > 2
+    assert {len(run) for run in runs[:-1]} <= {URGENT_BATCHES, URGENT_BATCHES + 1}
+
+
+def test_an_urgent_job_is_tokenized_while_the_other_tokenizer_is_busy(start_engine, monkeypatch):
+    harness, is_busy, release = start_engine(), threading.Event(), threading.Event()
+    queries, answers = sibling_of(harness, urgent=True)
+    preprocessor = harness.engine._caller.preprocessor
+
+    def slowly(jobs, prepare=preprocessor.prepare):
+        is_busy.set()
+        release.wait(120)
+        return prepare(jobs)
+
+    monkeypatch.setattr(preprocessor, "prepare", slowly)
+    backlog = harness.submit(numbered(10))
+    assert is_busy.wait(60)
+    queries.submit([Job("a"), Job("b")])
+    assert len(finished(answers, 2)) == 2
+    release.set()
+    assert len(harness.results(backlog)) == 10
 
 
 def test_each_sibling_gets_its_own_results_cut_in_its_own_way(start_engine):

@@ -29,6 +29,7 @@ class Engine(Generic[J]):
         backend: Backend,
         fingerprint: str,
         lanes: Lanes | None = None,
+        urgent: bool = False,
     ) -> None:
         """Blocks until the model has embedded a known-good text and has been warmed up."""
         self.prompt_for, self.pooling_modes = model.prompt_for, model.head.modes
@@ -51,14 +52,15 @@ class Engine(Generic[J]):
         # ours is enough. But a document is cut one chunk at a time, so chunking needs several threads of our
         # own to use several cores.
         tokenizers = min(usable_cores(settings), MAX_ACTIVE_DOCUMENTS) if settings.overlong == "chunk" else 1
-        self._lanes, self._caller = lanes, lanes.new_caller(preprocessor, tokenizers)
+        self._lanes, self._caller = lanes, lanes.new_caller(preprocessor, tokenizers, urgent)
 
-    def sibling(self, settings: ModelSettings) -> "Engine[Any]":
+    def sibling(self, settings: ModelSettings, *, urgent: bool = False) -> "Engine[Any]":
         """Returns another engine that shares this engine's model and lanes, for a second stream.
 
-        The two engines take turns on the lanes, and stop together. Only their chunking settings may differ.
+        The two engines take turns on the lanes, unless one is `urgent` and goes first. They stop together.
+        Only their chunking settings may differ.
         """
-        return Engine(settings, *self._loaded, self._lanes)
+        return Engine(settings, *self._loaded, self._lanes, urgent)
 
     def use_query_prompt(self, prompt: str | None) -> None:
         """Replaces the prompt named "query" for later jobs. None restores the model's own prompt."""

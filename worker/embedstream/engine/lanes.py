@@ -9,6 +9,10 @@ free lane picks the caller that has gone longest without a lane. Likewise, a tok
 that has gone longest without a tokenizer thread. So a new job waits for the forward passes that are running,
 but not for another caller's backlog.
 
+An urgent caller, such as the server under `up`, does not take turns with the others. Urgent callers have a
+tokenizer thread of their own, and get the next free lane. A flood of urgent work must not starve the other
+callers, so they get one batch whenever the urgent callers have run `URGENT_BATCHES` batches' worth of tokens.
+
 If a single job arrives while a lane is idle, the lane tokenizes the job itself. A lone query, such as a
 search, then does not wait for one thread to wake up and pass the job to another.
 
@@ -22,6 +26,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -37,6 +42,7 @@ from embedstream.telemetry import metrics
 # If Python exits while a thread is running the backend's native code, the process can abort. So `close` waits
 # up to this long for the threads to end.
 CLOSE_SECONDS = 2.0
+URGENT_BATCHES = 3
 
 _TOKENIZE_SECONDS = metrics.STAGE_SECONDS.labels("tokenize")
 _FORWARD_SECONDS = metrics.STAGE_SECONDS.labels("forward")
@@ -49,6 +55,7 @@ class Caller:
     preprocessor: Preprocessor
     backlog: Backlog
     tokenizers: int  # how many tokenizer threads this caller can keep busy
+    urgent: bool = False
     # `print` is a placeholder that is never called. `start` replaces it.
     deliver: Callable[[Any], None] = print
     # Each time a thread serves this caller, the thread records the next number from `Lanes._turns` in one of
@@ -65,17 +72,17 @@ class Lanes:
         self._callers: list[Caller] = []  # the callers that have started
         self._turns = itertools.count()
         self._idle_lanes = count
+        self._urgent_tokens = 0  # tokens that urgent callers have run since another caller last had a lane
         self._stopped = False
         self._failure: BaseException | None = None
-        self._can_tokenize = threading.Condition(self._lock)
+        self._can_tokenize = {urgent: threading.Condition(self._lock) for urgent in (False, True)}
         self._has_batch = threading.Condition(self._lock)
         self._threads: dict[str, threading.Thread] = {}
 
-    def new_caller(self, preprocessor: Preprocessor, tokenizers: int) -> Caller:
+    def new_caller(self, preprocessor: Preprocessor, tokenizers: int, urgent: bool = False) -> Caller:
         batcher: Batcher[Piece] = Batcher(self.guard.budget, self.guard.pads, self._count)
-        return Caller(
-            preprocessor, Backlog(batcher, self._count, preprocessor.max_piece_tokens, tokenizers), tokenizers
-        )
+        backlog = Backlog(batcher, self._count, preprocessor.max_piece_tokens, tokenizers)
+        return Caller(preprocessor, backlog, tokenizers, urgent)
 
     def start(self, caller: Caller, deliver: Callable[[Any], None]) -> None:
         with self.changing_backlog():
@@ -83,7 +90,10 @@ class Lanes:
             self._callers.append(caller)
         if failure:
             deliver(failure)
-        loops = {f"tokenizer-{n}": self._run_tokenizer for n in range(caller.tokenizers)}
+        kind, tokenize = "urgent-" * caller.urgent, partial(self._run_tokenizer, caller.urgent)
+        loops: dict[str, Callable[[], None]] = {
+            f"{kind}tokenizer-{n}": tokenize for n in range(caller.tokenizers)
+        }
         loops |= {f"lane-{n}": self._run_lane for n in range(self._count)}
         for name, loop in loops.items():
             if name not in self._threads:
@@ -104,13 +114,18 @@ class Lanes:
             if thread is not threading.current_thread():
                 thread.join(max(0.0, deadline - time.monotonic()))
 
-    def _run_tokenizer(self) -> None:
+    def _run_tokenizer(self, urgent: bool) -> None:
+        """Tokenizes for the urgent callers, or for the others."""
+
+        def waiting() -> list[Caller]:
+            return [caller for caller in self._needing_tokenizer() if caller.urgent == urgent]
+
         while True:
             with self.changing_backlog():
-                self._can_tokenize.wait_for(lambda: self._stopped or self._needing_tokenizer())
+                self._can_tokenize[urgent].wait_for(lambda: self._stopped or waiting())
                 if self._stopped:
                     return
-                caller = min(self._needing_tokenizer(), key=attrgetter("last_tokenizer_turn"))
+                caller = min(waiting(), key=attrgetter("last_tokenizer_turn"))
                 caller.last_tokenizer_turn = next(self._turns)
                 jobs, turn = caller.backlog.next_group(), caller.backlog.next_turn()
             with _TOKENIZE_SECONDS.time():
@@ -159,11 +174,18 @@ class Lanes:
                 self._has_batch.wait_for(lambda: self._stopped or self._needing_lane())
                 if self._stopped:
                     return None
-                caller = min(self._needing_lane(), key=attrgetter("last_lane_turn"))
+                urgent_first = self._urgent_tokens < URGENT_BATCHES * self.guard.budget
+                caller = min(
+                    self._needing_lane(), key=lambda each: (each.urgent != urgent_first, each.last_lane_turn)
+                )
                 if batcher := caller.backlog.batcher:
                     batcher.budget, batcher.pads = self.guard.budget, self.guard.pads
                     batch = batcher.take(self._idle_lanes)
                     caller.last_lane_turn = next(self._turns)
+                    if caller.urgent:
+                        self._urgent_tokens += sum(piece.length for piece in batch)
+                    else:
+                        self._urgent_tokens = 0
                     self._idle_lanes -= 1
                     self._wake()
                     return caller, batch
@@ -208,7 +230,7 @@ class Lanes:
                 # tokenizing the job.
                 self._has_batch.notify()
             else:
-                self._can_tokenize.notify()
+                self._can_tokenize[caller.urgent].notify()
 
     def _deliver(self, caller: Caller, finished: list[Finished]) -> None:
         if finished and not self._stopped:
@@ -227,6 +249,6 @@ class Lanes:
             if self._stopped:
                 return []
             self._stopped, self._failure = True, failure
-            self._can_tokenize.notify_all()
-            self._has_batch.notify_all()
+            for condition in (*self._can_tokenize.values(), self._has_batch):
+                condition.notify_all()
             return list(self._callers)
