@@ -17,8 +17,8 @@ MAX_SILENT_SECONDS = 60.0  # If the event loop does not run for this long, /heal
 class Lifecycle:
     """The first signal asks the service to finish its work and stop. A second signal stops it at once."""
 
-    def __init__(self) -> None:
-        self.health = Health()
+    def __init__(self, health: Health | None = None) -> None:
+        self.health = health or Health()
         self.stopping = asyncio.Event()
         self.stopping_at_once = asyncio.Event()
         self._was_signalled = False

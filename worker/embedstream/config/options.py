@@ -95,7 +95,7 @@ def repeated_flags(arguments: argparse.Namespace) -> list[str]:
     return [f"{flag} takes one value and was given several. Only the last is used." for flag in flags]
 
 
-def add_flags(parser: argparse.ArgumentParser, groups: Sequence[type]) -> None:
+def add_flags(parser: argparse.ArgumentParser, groups: Sequence[type], turned_on: Sequence[str] = ()) -> None:
     about_config = "TOML file of settings, whose keys are the flags' names without the leading dashes"
     parser.add_argument("--config", action=_LastValueWins, metavar="FILE", help=about_config)
     for group in (group for group in GROUPS if group in groups):
@@ -103,6 +103,7 @@ def add_flags(parser: argparse.ArgumentParser, groups: Sequence[type]) -> None:
         for option in options_of(group):
             notes = [f"default: {option.default_in_words}"] if option.default_in_words else []
             notes = ["required"] if option.about.default == "required" else notes
+            notes = ["default: on"] if option.names[0] in turned_on else notes
             how: dict[str, Any] = {"metavar": "N" if option.kind in (int, float) else "VALUE"}
             if option.choices:
                 how = {"metavar": "|".join(option.choices)}
@@ -136,15 +137,19 @@ def pick_stream(streams: dict[str, Settings], arguments: argparse.Namespace) -> 
 
 
 def read_streams(
-    arguments: argparse.Namespace, environment: Mapping[str, str], groups: Sequence[type]
+    arguments: argparse.Namespace,
+    environment: Mapping[str, str],
+    groups: Sequence[type],
+    turned_on: Sequence[str] = (),
 ) -> dict[str, Settings]:
     """Returns each stream's settings, keyed by the stream's name.
 
-    Only the settings in `groups` are read, so that one file or environment can serve every command.
+    Only the settings in `groups` are read, so that one file or environment can serve every command. The
+    on/off settings that `turned_on` names are on, unless the user turns them off.
     """
     path = arguments.config or environment.get(variable("config"))
     config, tables = _read_config(path) if path else ({}, [])
-    names = all_names()
+    config, names = dict.fromkeys(turned_on, True) | config, all_names()
     # An empty variable counts as unset, since Docker Compose passes unset variables as empty ones. The
     # exceptions are the prompts, for which the empty string is a real value.
     prompts = (variable("prompt"), variable("query-prompt"))

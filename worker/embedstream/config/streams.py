@@ -12,6 +12,7 @@ stream:
   (`drop_foreign_credentials`).
 - Streams on the same broker share no consumer group, and no stream reads what another writes
   (`refuse_conflicting_streams`).
+- Under `up`, each stream has a collection of its own (`refuse_shared_collections`).
 - A command that works on one stream, such as `tail`, must be told which (`only_one`).
 """
 
@@ -81,6 +82,16 @@ def refuse_conflicting_streams(streams: dict[str, Settings]) -> None:
             raise SettingsError(
                 f"The stream {name} writes to {written}, which {other_name} uses for something else.\n"
                 "Give each input, output and dead-letter a name of its own."
+            )
+
+
+def refuse_shared_collections(streams: dict[str, Settings]) -> None:
+    """Raises SettingsError if two streams' collections have one name. A search picks a collection by name."""
+    for (name, stream), (other_name, other) in permutations(streams.items(), 2):
+        if stream.collection == other.collection:
+            raise SettingsError(
+                f"The streams {name} and {other_name} would both fill the collection {stream.collection}.\n"
+                "Give each [[stream]] its own output and its own collection."
             )
 
 

@@ -157,7 +157,8 @@ class Manifest:
         if stored.tracked and self.tracked is False:
             return (
                 "The output's documents are tracked, and these settings do not track them, so the stored "
-                "state would become wrong.\nGive --track-documents. To stop tracking: " + NEW_OUTPUT_FIX
+                "state would become wrong.\nGive --track-documents, and also --include-text if `up` "
+                "filled the output. To stop tracking: " + NEW_OUTPUT_FIX
             )
         return None
 

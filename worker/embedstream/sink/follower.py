@@ -89,12 +89,13 @@ class Follower:
         position = self.position
         return bool(self._position_verified and position and position.reaches(end) and not position.undoing)
 
-    async def run(self) -> None:
-        """Runs until cancelled.
+    async def run(self, model: tuple[str, int] | None = None) -> None:
+        """Runs until cancelled. With a `model`'s fingerprint and dimensions, creates the collection at once.
 
         Cancelling does not interrupt a write that is in progress, because the write runs in a thread. If the
         process exits before the write has advanced the checkpoint, the next sink repeats the write.
         """
+        self._writer.model = model
         backoff = ExponentialBackoff(_FIRST_DELAY_SECONDS, _MAX_DELAY_SECONDS)
         while True:
             reached = self.position

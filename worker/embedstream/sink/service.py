@@ -45,7 +45,7 @@ class Sink:
     ) -> None:
         self._store = make_store(store)
         self._feed = make_feed(connection, output, consumer_group_of(store), worker_group)
-        self._settings, self._lifecycle, self._progress = settings, Lifecycle(), SinkProgress()
+        self._settings, self.lifecycle, self._progress = settings, Lifecycle(), SinkProgress()
         self._trim_output = options.trim_output
         self._follower = Follower(
             self._feed,
@@ -63,32 +63,64 @@ class Sink:
             "collection": store.collection,
         }
         self._lag: int | None = None
+        self._stop_at: Position | None = None  # The sink stops once the store has every result before this.
+        self._must_catch_up, self._is_finishing = asyncio.Event(), False
+
+    @property
+    def has_collection(self) -> bool:
+        return self._follower.durable_position is not None
 
     async def run(self) -> int:
         """Runs until a signal or the end of --drain, and returns the exit status."""
-        self._lifecycle.start(self._settings)
-        await first_of(self._work(), self._lifecycle.stopping.wait())
-        self._lifecycle.stop()
+        self.lifecycle.start(self._settings)
+        await self.work()
+        return 0
+
+    async def work(self, model: tuple[str, int] | None = None) -> None:
+        """Runs until the sink is stopped or has drained the output.
+
+        `model` is the fingerprint and the dimensions of the workers' model, if the caller knows them.
+        """
+        await first_of(self._work(model), self.lifecycle.stopping.wait())
+        self.lifecycle.stop()
         async with at_most(CLOSE_SECONDS):
             await self._report_and_trim()
             await self._feed.close()
         self._progress.report_end()
-        return 0
 
-    async def _work(self) -> None:
-        self._lifecycle.set_ready("connecting to the broker")
+    def drain(self) -> None:
+        """Makes `work` return once the store has every result that has been published so far."""
+        self._must_catch_up.set()
+
+    def finish(self) -> None:
+        """Like `drain`, but does not wait for a broker or a store that is away, or for another sink."""
+        self._must_catch_up.set()
+        self._is_finishing = True
+
+    async def _follow_end(self) -> None:
+        """Once `drain` or `finish` has been called, keeps `_stop_at` at the end that the output had then."""
+        await self._must_catch_up.wait()
+        while True:
+            end = await self._feed.end()
+            # The end can move back, because a failover can remove the newest results.
+            self._stop_at = end.min_with(self._stop_at or end)
+            await asyncio.sleep(LAG_REPORT_SECONDS)
+
+    async def _work(self, model: tuple[str, int] | None) -> None:
+        self.lifecycle.set_ready("connecting to the broker")
         await self._feed.connect()
         if self._trim_output:
             await self._feed.check_can_trim()
         end = await self._feed.end()
+        self._stop_at = end if self._settings.drain else None
         log.info(
             "Applying %(output)s at %(broker)s to %(collection)s at %(store)s.",
             self._log_fields,
             extra={"fields": {"event": "started", **self._log_fields}},
         )
-        if Position().reaches(end):
+        if Position().reaches(end) and not model:
             log.warning("%s is empty, or does not exist yet.", self._log_fields["output"])
-        await first_of(self._follower.run(), self._report_lag(), self._monitor(end))
+        await first_of(self._follower.run(model), self._report_lag(), self._follow_end(), self._monitor())
 
     async def _report_lag(self) -> None:
         while True:
@@ -110,8 +142,8 @@ class Sink:
         if self._trim_output and (durable := follower.durable_position):
             await self._feed.trim(durable)
 
-    async def _monitor(self, end: Position) -> None:
-        """Keeps /readyz current. With --drain, it returns once the store has every result up to `end`."""
+    async def _monitor(self) -> None:
+        """Keeps /readyz current. Returns once the store has every result up to `_stop_at`, if that is set."""
         follower = self._follower
 
         def check() -> bool:
@@ -119,9 +151,11 @@ class Sink:
             is_hung = now - (follower.waiting_since or now) > self._settings.session_timeout
             needs_store = is_hung or follower.store_is_unavailable or not follower.position
             if not self._feed.ready:
-                self._lifecycle.set_ready("waiting for the broker")
+                self.lifecycle.set_ready("waiting for the broker")
             else:
-                self._lifecycle.set_ready("waiting for the store" if needs_store else None)
-            return self._settings.drain and follower.has_reached(end)
+                self.lifecycle.set_ready("waiting for the store" if needs_store else None)
+            if self._is_finishing and (needs_store or not self._feed.ready or follower.standing_by):
+                return True
+            return self._stop_at is not None and follower.has_reached(self._stop_at)
 
-        await self._lifecycle.monitor(TICK_SECONDS, check, lambda: self._progress.report(self._lag))
+        await self.lifecycle.monitor(TICK_SECONDS, check, lambda: self._progress.report(self._lag))

@@ -58,6 +58,8 @@ class CheckpointWriter:
     def __init__(self, store: Store, output: str) -> None:
         self.id = uuid.uuid4().hex[:12]
         self.saved: Checkpoint | None = None  # the checkpoint that we last read or wrote
+        # The fingerprint and dimensions of the workers' model, if we know them before the first vector.
+        self.model: tuple[str, int] | None = None
         self._store, self._output = store, output
         self._write_numbers = itertools.count()
         self._has_dropped_deletes = False
@@ -83,7 +85,8 @@ class CheckpointWriter:
         """Plans one page (a batch of output records). Returns the writes that the caller must pass to `save`,
         and the changes that were skipped because a newer version exists.
 
-        The first vector creates the collection. Until then `saved` stays None, and there is nothing to save.
+        The first vector creates the collection, unless `model` is known. Until the collection exists, `saved`
+        stays None, and there is nothing to save.
         """
         before = self.saved
         # We must notice if another sink has changed the checkpoint. `store.write` checks that for us, by
@@ -97,7 +100,7 @@ class CheckpointWriter:
         )
         if not is_ordinary:
             self.confirm()
-        if before is None and not changes.fingerprints:
+        if before is None and not (changes.fingerprints or self.model):
             # There is no collection, and no vector yet that would give its dimensions.
             self._has_dropped_deletes |= bool(changes.rows)
             return Writes(), []
@@ -139,7 +142,8 @@ class CheckpointWriter:
         self.saved = after
 
     def _create(self, changes: Changes) -> Checkpoint:
-        created = Checkpoint(self._output, *next(iter(changes.fingerprints)), self._new_version_token())
+        model = self.model or next(iter(changes.fingerprints))
+        created = Checkpoint(self._output, *model, self._new_version_token())
         self._refuse_other_fingerprint(created, changes)
         self._store.create(created)
         self.saved = created

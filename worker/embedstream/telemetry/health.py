@@ -1,8 +1,11 @@
 """A process's liveness and readiness, as /healthz and /readyz report them."""
 
 import time
+from collections.abc import Iterable
+from functools import partial
 
 from embedstream.telemetry import metrics
+from embedstream.telemetry.streams import ROLE, labelled
 
 
 class Health:
@@ -12,19 +15,68 @@ class Health:
     """
 
     def __init__(self) -> None:
-        self.not_ready: str | None = "starting"
+        self._not_ready: str | None = "starting"
         self._deadline = float("inf"), ""  # when the heartbeat expires, and the reason to report then
+        self._gauge = metrics.READY.labels()
 
     def set_ready(self, not_ready: str | None) -> None:
         """`not_ready` is the reason that /readyz gives, or None if the process is ready."""
-        self.not_ready = not_ready
-        metrics.READY.set(not_ready is None)
+        self._not_ready = not_ready
+        self._gauge.set(not_ready is None)
 
     def heartbeat(self, seconds: float, otherwise: str = "the pipeline is stuck") -> None:
         """Keeps /healthz passing for `seconds`. Then /healthz fails, with `otherwise` as the reason."""
         self._deadline = time.monotonic() + seconds, otherwise
 
     @property
+    def not_ready(self) -> str | None:
+        return self._not_ready
+
+    @property
     def stuck(self) -> str | None:
         alive_until, otherwise = self._deadline
         return otherwise if time.monotonic() > alive_until else None
+
+    @property
+    def details(self) -> list[str]:
+        """The lines that /readyz shows below its answer."""
+        return []
+
+
+class JointHealth(Health):
+    """The health of a process with several roles. The process is stuck if any role is.
+
+    Readiness tells a load balancer whether to send us queries, so only the server decides it. A broker outage
+    affects every copy of the process at once, and must not take them all out of service. /readyz still lists
+    each role's state, and the gauge `ready` has a series for each role.
+    """
+
+    def __init__(self, roles: dict[str, dict[str, Health]]) -> None:
+        """`roles` holds the parts of each role by stream. The key is "" if a role has only one part."""
+        with labelled(ROLE, "server"):
+            super().__init__()
+        self.set_ready(None)
+        self._server = roles["server"][""]
+        self._parts = {
+            f"{role} {stream}".strip(): health for role in roles for stream, health in roles[role].items()
+        }
+        for role, parts in roles.items():
+            with labelled(ROLE, role):
+                healths = [self] if role == "server" else list(parts.values())
+                metrics.READY.labels().set_function(partial(_are_ready, healths))
+
+    @property
+    def not_ready(self) -> str | None:
+        return self._not_ready or self._server.not_ready
+
+    @property
+    def stuck(self) -> str | None:
+        return next((f"{name}: {stuck}" for name, each in self._parts.items() if (stuck := each.stuck)), None)
+
+    @property
+    def details(self) -> list[str]:
+        return [f"{name}: {each.stuck or each.not_ready or 'ok'}" for name, each in self._parts.items()]
+
+
+def _are_ready(healths: Iterable[Health]) -> bool:
+    return not any(each.not_ready for each in healths)

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from datetime import UTC, datetime
 
 from embedstream.config.settings import LogSettings
-from embedstream.telemetry.streams import STREAM
+from embedstream.telemetry.streams import ROLE, STREAM
 from embedstream.terminal import printable, printable_lines
 
 # These libraries log a line for each retry, which would bury our own lines, so we silence them unless
@@ -39,9 +39,9 @@ class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         message = hide_secrets(record.getMessage(), self._secrets)
         trace = hide_secrets(self.formatException(record.exc_info), self._secrets) if record.exc_info else ""
-        stream = STREAM.get()
+        role, stream = ROLE.get(), STREAM.get()
         if not self._as_json:
-            message = f"[{stream}] {message}" if stream else message
+            message = f"[{speaker}] {message}" if (speaker := f"{role} {stream}".strip()) else message
             message = f"[process {self._process}] {message}" if self._process else message
             level = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
             line = f"{datetime.fromtimestamp(record.created):%H:%M:%S} {level}{printable(message)}"
@@ -52,6 +52,7 @@ class _Formatter(logging.Formatter):
             "logger": record.name,
             "message": message,
             **({"process": self._process} if self._process else {}),
+            **({"role": role} if role else {}),
             **({"stream": stream} if stream else {}),
             **getattr(record, "fields", {}),
         }

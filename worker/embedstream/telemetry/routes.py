@@ -12,7 +12,7 @@ from embedstream.telemetry.health import Health
 def health_routes(health: Health, registry: CollectorRegistry) -> dict[str, Callable[[], Response]]:
     return {
         "/healthz": lambda: _report(health.stuck),
-        "/readyz": lambda: _report(health.stuck or health.not_ready),
+        "/readyz": lambda: _report(health.stuck or health.not_ready, *health.details),
         "/metrics": lambda: Response(generate_latest(registry), media_type=CONTENT_TYPE_PLAIN_0_0_4),
     }
 
@@ -28,5 +28,5 @@ def make_health_app(health: Health, registry: CollectorRegistry) -> ASGIApp:
     return app
 
 
-def _report(problem: str | None) -> Response:
-    return PlainTextResponse(f"{problem or 'ok'}\n", 503 if problem else 200)
+def _report(problem: str | None, *details: str) -> Response:
+    return PlainTextResponse("\n".join([problem or "ok", *details, ""]), 503 if problem else 200)

@@ -6,6 +6,8 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
+from embedstream.errors import EmbedstreamError, EngineError
+
 # The name of the current stream. The stream's asyncio tasks inherit this value. The name is empty in a worker
 # that has only one stream, and is always empty in the engine's threads.
 STREAM: ContextVar[str] = ContextVar("stream", default="")
@@ -24,6 +26,18 @@ def labelled(variable: ContextVar[str], value: str) -> Iterator[None]:
         variable.set(before)
 
 
+@contextlib.contextmanager
+def in_stream(name: str) -> Iterator[None]:
+    """Adds the stream's name, unless it is empty, to the logs, metrics and errors of the `with` block."""
+    try:
+        with labelled(STREAM, name):
+            yield
+    except EmbedstreamError as error:
+        if name and not isinstance(error, EngineError):  # All streams share the model.
+            error.args = (f"Stream {name}: {error}",)
+        raise
+
+
 class PerRole:
     """A metric that gains the label `role` if the process runs several roles."""
 
@@ -37,9 +51,9 @@ class PerRole:
 
     def split(self, unregister: Callable[[Any], None], variables: Sequence[ContextVar[str]]) -> None:
         """Replaces the metric with one that has a label for each of the `variables` that applies to it."""
-        unregister(self.metric)
-        self._added = [each for each in self.variables if each in variables]
-        self.metric = self._make(*(each.name for each in self._added))
+        if added := [each for each in self.variables if each in variables]:
+            unregister(self.metric)
+            self.metric, self._added = self._make(*(each.name for each in added)), added
 
     def labels(self, *values: str) -> Any:
         if self._added:

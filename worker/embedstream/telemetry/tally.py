@@ -18,7 +18,8 @@ SKIPPED_DELETE_SECONDS = 10  # the least time between two warnings about a skipp
 
 
 class Tally:
-    def __init__(self, *, orders_by_clock: bool = True) -> None:
+    def __init__(self, *, orders_by_clock: bool = True, truncation_advice: str = "") -> None:
+        self._truncation_advice = truncation_advice  # a warning to log at the first truncation
         # Whether versions are ordered by their timestamps, as on Kafka. If they are not, a skipped delete is
         # certainly the older version, and needs no warning.
         self._orders_by_clock = orders_by_clock
@@ -55,6 +56,9 @@ class Tally:
                 metrics.LATENCY_SECONDS.labels().observe(max(0, now_ms - sent) / 1000, number)
         metrics.TOKENS.inc(tokens)
         metrics.TRUNCATIONS.inc(truncations)
+        if truncations and self._truncation_advice:
+            log.warning("%s", self._truncation_advice)
+            self._truncation_advice = ""
         kinds = Counter([outcome.kind for outcome in outcomes])
         # Do not count a forwarded message as skipped. It gets its real outcome in its home partition.
         if forwarded:

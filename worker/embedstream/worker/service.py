@@ -12,6 +12,7 @@ from embedstream.engine.core import Engine
 from embedstream.errors import EmbedstreamError, EngineError
 from embedstream.lifecycle import MAX_SILENT_SECONDS, Lifecycle
 from embedstream.telemetry import metrics
+from embedstream.telemetry.streams import ROLE
 from embedstream.waiting import all_of, first_of, in_thread
 from embedstream.worker.stream import Stream
 from embedstream.worker.work_item import WorkItem
@@ -37,15 +38,19 @@ class Service:
     healthy, and the failure could go unnoticed.
     """
 
-    def __init__(self, streams: dict[str, Settings]) -> None:
+    def __init__(self, streams: dict[str, Settings], truncation_advice: str = "") -> None:
+        """Each stream logs `truncation_advice`, if it is given, when the stream first truncates a text."""
         self._settings = next(iter(streams.values()))  # for the settings that all streams share
         self.lifecycle = Lifecycle()
         self.has_started = False
-        if several := len(streams) > 1:
+        self.engine: Engine[WorkItem]  # set once the worker has started
+        several = len(streams) > 1
+        if several and not ROLE.get():  # `up` has already split the metrics.
             metrics.split_by_stream(list(streams))
         process_streams = ProcessStreams()
         self._streams = [
-            Stream(name if several else "", each, process_streams) for name, each in streams.items()
+            Stream(name if several else "", each, process_streams, truncation_advice)
+            for name, each in streams.items()
         ]
 
     @property
@@ -56,9 +61,12 @@ class Service:
         """Runs the worker, and returns its exit status."""
         self.lifecycle.start(self._settings.part(ProcessSettings))
         await self.work()
+        self.raise_if_only_dead_letters()
+        return 0
+
+    def raise_if_only_dead_letters(self) -> None:
         for stream in self._streams:
             stream.raise_if_only_dead_letters()
-        return 0
 
     async def work(self, on_start: Callable[[], None] = lambda: None) -> None:
         """Runs until every stream has drained or a stop is requested.
@@ -69,7 +77,7 @@ class Service:
         try:
             await first_of(starting, self.lifecycle.stopping.wait())
             if starting.done():
-                engine = starting.result()
+                self.engine = engine = starting.result()
                 self._update_status()
                 self.has_started = True
                 on_start()

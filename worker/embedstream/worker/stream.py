@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Iterator
 
 from embedstream.brokers import make_broker
 from embedstream.brokers.in_flight import CLOSE_SECONDS, InFlight, ProcessStreams
@@ -12,11 +11,11 @@ from embedstream.config.parts import PipelineSettings, broker_parts
 from embedstream.config.settings import Settings
 from embedstream.engine.core import Engine
 from embedstream.engine.jobs import EngineInfo
-from embedstream.errors import ONLY_DEAD_LETTERS, EmbedstreamError, EngineError
+from embedstream.errors import ONLY_DEAD_LETTERS, EmbedstreamError
 from embedstream.lifecycle import Lifecycle
 from embedstream.messages.records import Kind
 from embedstream.telemetry import metrics
-from embedstream.telemetry.streams import STREAM
+from embedstream.telemetry.streams import in_stream
 from embedstream.telemetry.tally import Tally
 from embedstream.waiting import first_of
 from embedstream.worker.pipeline import Pipeline
@@ -45,11 +44,15 @@ class Stream:
     its own, so that streams do not overwrite each other's name.
     """
 
-    def __init__(self, name: str, settings: Settings, process_streams: ProcessStreams) -> None:
+    def __init__(
+        self, name: str, settings: Settings, process_streams: ProcessStreams, truncation_advice: str = ""
+    ) -> None:
         self.name, self.settings = name, settings
-        self._tally = Tally(orders_by_clock=settings.broker_kind == "kafka")
+        self._tally = Tally(
+            orders_by_clock=settings.broker_kind == "kafka", truncation_advice=truncation_advice
+        )
         self._in_flight = InFlight(settings.max_in_flight, settings.max_in_flight_bytes, process_streams)
-        with self._named():
+        with in_stream(self.name):
             self._broker = make_broker(*broker_parts(settings), self._in_flight)
         self._pipeline: Pipeline | None = None
         self._running: asyncio.Task[None] | None = None
@@ -73,12 +76,12 @@ class Stream:
         return f"{self.name}: waiting for {waiting_for}" if self.name else f"waiting for {waiting_for}"
 
     async def connect(self) -> None:
-        with self._named():
+        with in_stream(self.name):
             await self._broker.connect()
 
     async def open(self, engine: Engine[WorkItem]) -> None:
         """Checks the output, records our manifest for it, and builds the pipeline."""
-        with self._named():
+        with in_stream(self.name):
             plan = check_output(self.settings, engine.info, await read_output(self._broker, self.settings))
             for warning in plan.warnings:
                 log.warning("%s", warning)
@@ -95,7 +98,7 @@ class Stream:
         delivery = "exactly-once" if settings.exactly_once else "at-least-once"
         route = {name: getattr(settings, name) for name in ("input", "output", "dead_letter", "group")}
         fields = {"broker": settings.broker_address, **route, "delivery": delivery, **vars(info)}
-        with self._named():
+        with in_stream(self.name):
             line = _STARTED + (" %(missing)s" if info.missing else "")
             log.info(line, fields, extra={"fields": {"event": "started", **fields}})
         self._tally.start()
@@ -104,7 +107,7 @@ class Stream:
         """Runs until the input is drained or a stop is requested, then finishes the messages in flight."""
         assert self._pipeline
         stop, stop_at_once = lifecycle.stopping, lifecycle.stopping_at_once
-        with self._named():
+        with in_stream(self.name):
             self._running = asyncio.create_task(self._pipeline.run())
             await first_of(self._running, self._wait_and_finish(stop, stop_at_once))
         await first_of(self.close(), stop_at_once.wait())
@@ -120,7 +123,7 @@ class Stream:
         async def release() -> None:
             if self._running and self._running.cancel():
                 await asyncio.gather(self._running, return_exceptions=True)
-            with contextlib.suppress(EmbedstreamError), self._named():
+            with contextlib.suppress(EmbedstreamError), in_stream(self.name):
                 await self._broker.close(seconds)
             self._in_flight.claim_process(False)
 
@@ -128,43 +131,26 @@ class Stream:
         await asyncio.wait([self._closing], timeout=seconds)
 
     def update_gauges(self) -> None:
-        with self._named():
+        with in_stream(self.name):
             metrics.IN_FLIGHT_MESSAGES.set(self._in_flight.count)
             metrics.IN_FLIGHT_BYTES.set(self._in_flight.bytes)
             if self._broker.lag is not None:
                 metrics.LAG.set(self._broker.lag)
 
     def report_progress(self) -> None:
-        with self._named():
+        with in_stream(self.name):
             self._tally.report_progress(None if self._closing else self._broker.lag)
 
     def report_end(self) -> None:
-        with self._named():
+        with in_stream(self.name):
             self._tally.report_end(self._uncommitted)
 
     def raise_if_only_dead_letters(self) -> None:
         """Fails a `--drain` run in which every message became a dead letter."""
-        with self._named():
+        with in_stream(self.name):
             outcomes = self._tally.outcomes
             if self.settings.drain and 0 < outcomes[Kind.DEAD_LETTER] == outcomes.total():
                 raise EmbedstreamError(ONLY_DEAD_LETTERS)
-
-    @contextlib.contextmanager
-    def _named(self) -> Iterator[None]:
-        """Adds the stream's name to the logs, metrics and errors of the `with` block.
-
-        A task that is created in the block inherits the name for its logs and metrics.
-        """
-        before = STREAM.get()
-        STREAM.set(self.name)
-        try:
-            yield
-        except EmbedstreamError as error:
-            if self.name and not isinstance(error, EngineError):  # All streams share the model.
-                error.args = (f"Stream {self.name}: {error}",)
-            raise
-        finally:
-            STREAM.set(before)
 
     async def _wait_and_finish(self, stop: asyncio.Event, stop_at_once: asyncio.Event) -> None:
         if self.settings.drain:

@@ -15,6 +15,7 @@ from qdrant_client.http.exceptions import ResponseHandlingException, UnexpectedR
 from embedstream.config.urls import split_url
 from embedstream.errors import SettingsError, StoreError, first_line
 from embedstream.stores.base import ResultTooLarge, StoreUnavailable
+from embedstream.stores.qdrant.folder import shared_folder
 
 MAX_THROTTLED_SECONDS = 120  # Qdrant's rate limits are per minute
 _RETRIABLE_STATUSES = (404, 408, 409, 429)
@@ -39,6 +40,7 @@ class Connection:
         self._max_bytes: int | None = None
         self._limited: _LimitedStream | None = None
         self.is_folder = "path" in self._options
+        self._folder = shared_folder(self._options["path"]) if self.is_folder else None
         if not self.is_folder:  # qdrant-client passes unknown options on to httpx.
             self._options["event_hooks"] = {"request": [self._on_request], "response": [self._on_response]}
 
@@ -52,8 +54,12 @@ class Connection:
         """Yields the client. In the block, a response of more than `max_bytes` raises ResultTooLarge."""
         self._max_bytes = max_bytes
         try:
-            self._client = self._client or self._connect()
-            yield self._client
+            if self._folder:
+                with self._folder.client(self, self._connect) as client:
+                    yield client
+            else:
+                self._client = self._client or self._connect()
+                yield self._client
         except (ResponseHandlingException, ResourceExhaustedResponse) as error:
             if isinstance(error, ResponseHandlingException) and isinstance(error.source, ResultTooLarge):
                 raise error.source from None
@@ -90,6 +96,8 @@ class Connection:
             raise StoreUnavailable(f"Cannot use {self.store}: a write did not complete in time.")
 
     def close(self) -> None:
+        if self._folder:
+            self._folder.close(self)
         if self._client:
             self._client.close()
         self._client = None
