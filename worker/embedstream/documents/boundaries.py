@@ -4,7 +4,7 @@ In order of preference, a chunk ends after a paragraph, a sentence, a line, a wo
 stays with the words before it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import regex
 
@@ -13,11 +13,12 @@ _PARAGRAPH = regex.compile(rf"(?:{_LINE_END}[ \t]*+{_LINE_END}|[\f\u2029])\s*+")
 # Chinese, Japanese, Khmer and Burmese put no space after the mark that ends a sentence. A full-width full
 # stop before a digit is excluded, since it may be a decimal point.
 _NEEDS_NO_SPACE = r"[\p{ea=Wide}\p{ea=Fullwidth}\p{ea=Halfwidth}\p{Khmer}\p{Myanmar}](?<!．(?=\d))"
-_SENTENCE = regex.compile(
+SENTENCE = regex.compile(
     r"""[\p{Sentence_Terminal}…](?:["'”’»)\]]*+\s++|""" + rf"(?<={_NEEDS_NO_SPACE})[」』”’）]*+\s*+)"
 )
 _LINE = regex.compile(rf"{_LINE_END}\s*+")
 _WORD = regex.compile(r"[\s\u200b]++|[，、；：]")
+KINDS = (_PARAGRAPH, SENTENCE, _LINE, _WORD)  # the kinds of boundary, the best first
 # A grapheme is what a reader sees as one character: a letter with its accents, a flag, an emoji sequence.
 _GRAPHEME = regex.compile(r"\X")
 _MAX_GRAPHEME_LENGTH = 128  # in code points; a longer grapheme may be cut
@@ -49,12 +50,19 @@ def best_end(
     `adjust` may move a candidate boundary back, or reject it by returning None. `by_lines` is for code, which
     has no sentences.
     """
-    for pattern in (_PARAGRAPH, _LINE, _WORD) if by_lines else (_PARAGRAPH, _SENTENCE, _LINE, _WORD):
+    for pattern in (_PARAGRAPH, _LINE, _WORD) if by_lines else KINDS:
         lowest = after if pattern is _WORD else min_preferred_end(after, limit)
         for match in reversed(list(pattern.finditer(text, lowest, limit))):
             if _starts_a_grapheme(text, match.end()) and (end := adjust(match.end())) and end > after:
                 return end
     return max((end for end in _grapheme_ends(text, start, limit, limit) if end > after), default=limit)
+
+
+def ends_of(kind: "regex.Pattern[str]", text: str, start: int, end: int) -> Iterator[int]:
+    """Yields each boundary of this kind that lies between `start` and `end`."""
+    for match in kind.finditer(text, start, max(start, end)):
+        if (at := match.end()) < end and _starts_a_grapheme(text, at):
+            yield at
 
 
 def best_start(text: str, start: int, earliest: int, end: int) -> int:

@@ -5,7 +5,8 @@ several megabytes at once would take too much memory. Also, a piece of text can 
 tokenized alone than it needs within the document. So the chunker repeats these steps:
 
 1. Tokenize a window of text that is a little larger than a chunk, to find where the tokens run out.
-2. Choose the best boundary before that limit (boundaries.py, or outline.py for extracted markup).
+2. Choose the best boundary before that limit (boundaries.py, or outline.py for extracted markup). If an
+   anchor comes before the limit, the chunk ends there (anchors.py).
 3. Tokenize the candidate exactly as the model will see it, with the prompt, the prefix and the special
    tokens. If it does not fit, lower the limit and go back to step 2.
 4. Start the next chunk `--chunk-overlap` tokens before the end of this chunk.
@@ -19,12 +20,14 @@ The invariants are:
 - Only a bounded window is tokenized at a time, so the cost is linear in the document's length.
 """
 
+import re
 from bisect import bisect_left
 from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
 from embedstream.config.settings import ModelSettings
+from embedstream.documents.anchors import find_anchors
 from embedstream.documents.boundaries import best_end, best_start, content_end, last_word_start
 from embedstream.documents.outline import Outline
 from embedstream.errors import BadMessage, Reason, SettingsError
@@ -36,6 +39,7 @@ TYPICAL_CHARACTERS_PER_TOKEN = 5
 # WordPiece turns a word of any length into a single unknown token, so a limit on tokens does not limit a
 # chunk's characters. We therefore also limit a chunk to this many characters for each token that it may hold.
 MAX_CHARACTERS_PER_TOKEN = 64
+_CONTENT = re.compile(r"\S")
 
 
 class Chunk(NamedTuple):
@@ -90,7 +94,8 @@ class Chunker:
         # We hold each chunk back until the next chunk is found. If text with no tokens follows the chunk,
         # such as a long run of white space, we can then still extend the chunk's span over that text.
         pending: Chunk | None = None
-        start = covered = 0
+        start = covered = anchor = 0
+        anchors = find_anchors(text, context.text_end, max(1, capacity - self._overlap), outline)
         window_size = capacity * TYPICAL_CHARACTERS_PER_TOKEN
         while covered < len(text):
             token_starts, window_end = self._tokenize_window(text, start, covered, capacity, window_size)
@@ -104,7 +109,9 @@ class Chunker:
             if not token_starts or token_starts[-1] < covered:  # Every token in the window is overlap.
                 start = covered
                 continue
-            chunk = self._fit(context, start, covered, token_starts, window_end)
+            while anchor <= covered:
+                anchor = next(anchors, len(text))
+            chunk = self._fit(context, start, covered, token_starts, window_end, anchor)
             if chunk is None:
                 if start == covered:
                     detail = f"The character at {covered} does not fit in a chunk. Raise --chunk-tokens."
@@ -138,21 +145,30 @@ class Chunker:
             window_size = 2 * (window_end - start)
 
     def _fit(
-        self, context: _Context, start: int, covered: int, token_starts: list[int], window_end: int
+        self,
+        context: _Context,
+        start: int,
+        covered: int,
+        token_starts: list[int],
+        window_end: int,
+        anchor: int,
     ) -> Chunk | None:
         """Returns the best chunk that begins at `start` and ends after `covered`, or None if none fits."""
         text, prompt, prefix, outline, capacity, text_end = context
         limit = token_starts[capacity] if len(token_starts) > capacity else window_end
         # A chunk must extend past the overlap. If possible, its new text is more than just white space.
         first_new = max(covered, token_starts[min(bisect_left(token_starts, covered), len(token_starts) - 1)])
+        has_anchor = first_new < anchor < len(text) and bool(_CONTENT.search(text, first_new, anchor))
         while True:
             if text_end <= limit < len(text) and token_starts[-1] >= text_end:
                 # All remaining words fit, but the trailing white space does not. We end this chunk before the
                 # last word, or else the final chunk would hold nothing but white space, such as a line break.
                 limit = last_word_start(text, first_new, text_end) or limit
+            if has_anchor:
+                limit = _limit_before_anchor(context, first_new, limit, anchor)
             limit = max(limit, covered + 1)
             after = min(first_new, limit - 1)
-            if limit == len(text):
+            if limit == len(text) or (has_anchor and limit == anchor):
                 end = limit
             elif outline:
                 end = outline.best_end(text, start, after, limit, partial(self._fits, context))
@@ -197,6 +213,15 @@ class Chunker:
             f"the text needs {needed} with --chunk-overlap {self._overlap}. "
             f"Raise --chunk-tokens to {taken + needed} or more, or lower the overlap."
         )
+
+
+def _limit_before_anchor(context: _Context, after: int, limit: int, anchor: int) -> int:
+    """Lowers a chunk's limit, so that the chunk neither passes the anchor nor leaves a scrap before it."""
+    if anchor <= limit:
+        return anchor
+    lowered = min(limit, anchor - (limit - after) // 3)
+    may_lower = not context.outline or context.outline.may_end_at(lowered, len(context.text))
+    return lowered if may_lower else limit
 
 
 def _skip_tokenless(text: str, start: int, end: int) -> int:

@@ -83,6 +83,15 @@ class Outline:
         index = bisect_left(self.spans, end, key=_START)
         return max(wanted, min(self.spans[index - 1].end, end)) if index else wanted
 
+    def section_starts(self, start: int, end: int) -> list[int]:
+        first, last = (bisect_left(self.sections, at, key=_START) for at in (start, end))
+        return [section.start for section in self.sections[first:last]]
+
+    def may_end_at(self, at: int, whole: int) -> bool:
+        """Returns whether a chunk may end here, if each span of up to `whole` characters must stay whole."""
+        span = self._span_cut_at(at)
+        return span is None or (span.end - span.body > whole and at > span.body + whole // 4)
+
     def _starts_a_span(self, at: int) -> bool:
         index = bisect_left(self.spans, at, key=_START)
         return index < len(self.spans) and self.spans[index].start == at
