@@ -137,7 +137,7 @@ def test_only_documents_with_a_prompt_and_queries_with_none_get_a_warning(
     documents, recorded, given, own, used, missing
 ):
     info = SimpleNamespace(prompt="", query_prompt=own)
-    prompt = QueryPrompt(ModelSettings(query_prompt=given), info, lambda text: None)
+    prompt = QueryPrompt(ModelSettings(query_prompt=given), info)
     prompt.follow(Manifest("9f", False, prompt=documents, query_prompt=recorded))
     assert (prompt.current, prompt.is_missing) == (used, missing)
 

@@ -34,11 +34,11 @@ def execute(settings: Settings, arguments: argparse.Namespace) -> int:
         client: BlockingClient[Job] = BlockingClient(load_engine(model))
         with contextlib.closing(client):
             info = client.engine.info
-            query_prompt = searching.QueryPrompt(model, info, client.engine.use_query_prompt)
+            query_prompt = searching.QueryPrompt(model, info)
             query_prompt.follow(searching.check_model(store, info.fingerprint, info.computation))
             if query_prompt.is_missing and not has_own_prompt:
                 say_on_stderr(NO_QUERY_PROMPT)
-            [(_, embeddings)] = client.as_completed([arguments.query], prompt_name)
+            [(_, embeddings)] = client.as_completed([arguments.query], query_prompt.resolve(prompt_name))
         if isinstance(embeddings, BadMessage):
             raise embeddings
         query = embeddings[0]

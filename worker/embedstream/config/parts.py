@@ -12,6 +12,7 @@ from embedstream.config.settings import (
     RegistrySettings,
     SecuritySettings,
     Settings,
+    StoreSettings,
     TableSettings,
     TextSettings,
 )
@@ -83,6 +84,21 @@ class PipelineSettings(InputSettings, CatalogSettings):
     overlong: str
     chunk_tokens: int | None
     chunk_overlap: int
+
+
+@dataclass(frozen=True)
+class ReaderSettings:
+    """How `search` and the server embed queries, and which collection they search."""
+
+    model: ModelSettings
+    store: StoreSettings
+    metadata_field: tuple[str, ...]
+    truncates: bool  # whether the server truncates a long text, if the request does not say
+
+
+def reader_settings(settings: Settings) -> ReaderSettings:
+    store, truncates = settings.part(StoreSettings), settings.overlong != "reject"
+    return ReaderSettings(query_model(settings), store, settings.metadata_field, truncates)
 
 
 def query_model(settings: Settings) -> ModelSettings:

@@ -144,7 +144,7 @@ class ModelSettings:
     """Model"""
 
     model: str = setting(
-        DEFAULT_MODEL,
+        ImplicitDefault(DEFAULT_MODEL),
         "Embedding model: a Hugging Face Hub id, or a local folder",
         names=("model", "model-id"),
     )

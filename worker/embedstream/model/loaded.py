@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from embedstream.config.prompts import LiteralPrompt
 from embedstream.config.settings import ModelSettings
 from embedstream.errors import BadMessage, ModelError, Reason, SettingsError
 from embedstream.model.architecture import read_architecture
@@ -41,7 +42,7 @@ _POOLING_FLAGS = dict(zip(_POOLING_NAMES, POOLING_MODES, strict=True))
 
 class Model:
     def __init__(self, settings: ModelSettings, call: Caller = operator.call) -> None:
-        self.name = settings.model
+        self.name = str(settings.model)
         self.cache_dir = Path(settings.cache_dir or hub_cache() / "embedstream").expanduser()
         self._settings = settings
         self.cache = Cache(self.cache_dir)
@@ -77,9 +78,9 @@ class Model:
         self.tokenizer = Tokenizer(self._tokenizer_source, self.max_tokens)
         self._default_prompt = self._choose_default_prompt()
         self._prompts = dict(layout.prompts)
-        self._too_long_prompts = {p for p in layout.prompts.values() if not self._leaves_room(p)}
+        self._leaves_room: dict[str, bool] = {}  # by prompt, so that each prompt is measured only once
         self.use_query_prompt(settings.query_prompt)
-        if settings.query_prompt in self._too_long_prompts:
+        if settings.query_prompt is not None and self._is_too_long(settings.query_prompt):
             raise SettingsError(
                 f"--query-prompt leaves no room for a query in {self.max_tokens} tokens.\n"
                 "Raise --max-tokens, or shorten the prompt."
@@ -92,11 +93,12 @@ class Model:
     def prompt_for(self, prompt_name: str | None) -> str:
         if prompt_name is None:
             return self._default_prompt
-        if (prompt := self._prompts.get(prompt_name)) is None:
+        prompt = str(prompt_name) if type(prompt_name) is LiteralPrompt else self._prompts.get(prompt_name)
+        if prompt is None:
             known = ", ".join(self._prompts)
             raise BadMessage(Reason.UNKNOWN_PROMPT, f"no prompt {prompt_name[:80]!r}; the model has: {known}")
-        if prompt in self._too_long_prompts:
-            detail = f"the prompt {prompt_name!r} leaves no room for a text in {self.max_tokens} tokens"
+        if self._is_too_long(prompt):
+            detail = f"the prompt {prompt_name[:80]!r} leaves no room for a text in {self.max_tokens} tokens"
             raise BadMessage(Reason.TOO_LONG, detail)
         return prompt
 
@@ -106,12 +108,12 @@ class Model:
 
     def use_query_prompt(self, prompt: str | None) -> None:
         """Replaces the prompt named "query". None restores the model's own prompt."""
-        if prompt is not None and not self._leaves_room(prompt):
-            self._too_long_prompts.add(prompt)
         self._prompts[_QUERY] = self._layout.prompts[_QUERY] if prompt is None else prompt
 
-    def _leaves_room(self, prompt: str) -> bool:
-        return self.tokenizer.tokens_left_after(prompt) >= 1
+    def _is_too_long(self, prompt: str) -> bool:
+        if prompt not in self._leaves_room:
+            self._leaves_room[prompt] = self.tokenizer.tokens_left_after(prompt) >= 1
+        return not self._leaves_room[prompt]
 
     @property
     def head(self) -> Head:

@@ -10,8 +10,7 @@ from embedstream.engine.client import AsyncClient
 from embedstream.engine.core import Engine
 from embedstream.engine.jobs import Embedding, Embeddings, Job
 from embedstream.errors import BadMessage, Reason
-from embedstream.server.requests import EmbedRequest, RequestError
-from embedstream.stores.search import QueryPrompt
+from embedstream.server.requests import RequestError
 from embedstream.telemetry import metrics
 
 # A slice holds enough texts to give each lane about this many full batches.
@@ -20,26 +19,25 @@ _CHARACTERS_PER_TOKEN = 4
 
 
 class Queries:
-    def __init__(self, engine: Engine[Job], query_prompt: QueryPrompt) -> None:
-        self.query_prompt = query_prompt
+    def __init__(self, engine: Engine[Job]) -> None:
         self.info, self.busy_seconds = engine.info, engine.busy_seconds
         self.pooling_modes = engine.pooling_modes
         self._client = AsyncClient(engine)
         self.failed = self._client.failed  # a future that raises the error that has stopped the engine
 
     async def embed(
-        self, request: EmbedRequest, is_disconnected: Callable[[], Awaitable[bool]]
+        self, texts: list[str], prompt_name: str | None, is_disconnected: Callable[[], Awaitable[bool]]
     ) -> list[Embedding]:
         try:
-            self._client.engine.prompt_for(request.prompt_name)
+            self._client.engine.prompt_for(prompt_name)
         except BadMessage as error:
             raise RequestError(400, f"prompt_name: {error.detail}.") from None
         embeddings: list[Embedding] = []
-        while (start := len(embeddings)) < len(request.texts):
+        while (start := len(embeddings)) < len(texts):
             if start and await is_disconnected():
                 raise RequestError(499, "The client has disconnected.")
-            texts = request.texts[start : self._end_of_slice(request.texts, start)]
-            for index, result in enumerate(await self._embed_slice(texts, request.prompt_name), start):
+            part = texts[start : self._end_of_slice(texts, start)]
+            for index, result in enumerate(await self._embed_slice(part, prompt_name), start):
                 if isinstance(result, BadMessage):
                     status = 413 if result.reason is Reason.TOO_LONG else 422
                     raise RequestError(status, f"Text {index}: {result.detail}")

@@ -6,7 +6,6 @@ The server accepts the request formats of OpenAI and of TEI, which is Hugging Fa
 Inference.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,6 +17,7 @@ from embedstream.stores.search import DEFAULT_TOP, QUERY_PROMPT, check_bounds
 
 MAX_BODY_BYTES = 8 << 20
 MAX_TEXTS = 2048  # the same limit as OpenAI's
+_SEARCH_FIELDS = ("query", "top", "where", "prompt_name", "collection")
 
 
 class RequestError(Exception):
@@ -41,7 +41,8 @@ class EmbedRequest:
 @dataclass(frozen=True, kw_only=True)
 class SearchRequest(EmbedRequest):
     top: int
-    where: list[MetadataFilter]
+    where: dict[str, Any]  # the value that each path must have
+    collection: str | None
 
 
 def parse_body(body: bytes) -> dict[str, Any]:
@@ -95,21 +96,23 @@ def _read_texts(fields: dict[str, Any], name: str) -> EmbedRequest:
     return EmbedRequest(texts, *(optional(fields, *option) for option in options))
 
 
-def read_search(fields: dict[str, Any], metadata_fields: Sequence[str]) -> SearchRequest:
+def read_search(fields: dict[str, Any]) -> SearchRequest:
     # We refuse unknown fields. If a client wrote `filter` instead of `where`, and we ignored that field, the
     # client would get unfiltered results without noticing.
-    if unknown := fields.keys() - {"query", "top", "where", "prompt_name"}:
-        raise RequestError(400, f"{min(unknown)[:40]!r} is not one of query, top, where and prompt_name.")
+    if unknown := fields.keys() - set(_SEARCH_FIELDS):
+        raise RequestError(400, f"{min(unknown)[:40]!r} is not one of these: {', '.join(_SEARCH_FIELDS)}.")
     if is_blank(query := optional(fields, "query", str) or ""):
         raise RequestError(400, "query must be a string that is not blank.")
     top, where = optional(fields, "top", int), optional(fields, "where", dict) or {}
     try:
         check_bounds(top := DEFAULT_TOP if top is None else top, len(where))
-        conditions = [MetadataFilter.of(path, value, metadata_fields) for path, value in where.items()]
+        for path, value in where.items():
+            MetadataFilter.of(path, value)
     except SettingsError as error:
         raise RequestError(400, str(error)) from None
+    prompt_name = optional(fields, "prompt_name", str) or QUERY_PROMPT
     return SearchRequest(
-        [query], optional(fields, "prompt_name", str) or QUERY_PROMPT, top=top, where=conditions
+        [query], prompt_name, top=top, where=where, collection=optional(fields, "collection", str)
     )
 
 

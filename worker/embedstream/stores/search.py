@@ -1,7 +1,6 @@
 """The checks around a search, shared by `embedstream search` and the server's /search route."""
 
-from collections.abc import Callable
-
+from embedstream.config.prompts import LiteralPrompt
 from embedstream.config.settings import ModelSettings
 from embedstream.engine.jobs import EngineInfo
 from embedstream.errors import SettingsError, StoreError
@@ -58,21 +57,25 @@ def check_model(store: Store, fingerprint: str, computation: str) -> Manifest | 
 class QueryPrompt:
     """Chooses the prompt for queries: --query-prompt, or else the worker's, or else the model's own."""
 
-    def __init__(
-        self, settings: ModelSettings, info: EngineInfo, apply: Callable[[str | None], None]
-    ) -> None:
-        """`apply` gives the engine a new prompt for queries, or None for the model's own."""
+    def __init__(self, settings: ModelSettings, info: EngineInfo) -> None:
         self.current = self._given = settings.query_prompt
-        self._info, self._apply = info, apply
+        self._info = info
         self._documents_have_prompt = bool(info.prompt)
 
     def follow(self, manifest: Manifest | None) -> None:
         if manifest and manifest.prompt is not None:
             self._documents_have_prompt = bool(manifest.prompt)
-        recorded = manifest.query_prompt if manifest else None
-        if self._given is None and recorded != self.current:
-            self._apply(recorded)
-            self.current = recorded
+        if self._given is None:
+            self.current = manifest.query_prompt if manifest else None
+
+    def resolve(self, prompt_name: str | None) -> str | None:
+        """Returns the prompt name to give to the engine.
+
+        We pass the query prompt as text, since collections with different prompts may share one model.
+        """
+        if prompt_name != QUERY_PROMPT:
+            return prompt_name
+        return LiteralPrompt(self._info.query_prompt if self.current is None else self.current)
 
     @property
     def is_missing(self) -> bool:
