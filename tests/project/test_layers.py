@@ -41,7 +41,7 @@ MAY_IMPORT = {
     "stores": "brokers.feed config engine.jobs messages redis_errors",
     "sink": "lifecycle brokers config messages stores telemetry terminal waiting",
     "server": "lifecycle backends config engine http_server messages stores telemetry waiting",
-    "files": "config messages",
+    "files": "config documents.markup messages",
     "registry": "config http messages telemetry tls waiting",
     "replay": "brokers.session config messages registry terminal",
     "verify": "brokers config messages replay sink stores terminal waiting",

@@ -60,6 +60,9 @@ class Admin(OutputReader, Protocol):
 
     async def status(self) -> GroupStatus: ...
 
+    async def backlog_start(self) -> list[str]:
+        """Returns an `after` for `read`, from which the input holds all that the group has not committed."""
+
     async def uncommitted(self, records: Sequence[Record]) -> list[Record]:
         """Given some records of the input, returns the records that the consumer group has not committed."""
 

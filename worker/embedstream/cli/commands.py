@@ -18,14 +18,15 @@ class Command(NamedTuple):
     failure_status: int = 1  # the exit status for errors whose type does not set a specific status
 
 
-def _file(parser: ArgumentParser, nargs: str | None = None) -> None:
+def _file(parser: ArgumentParser, nargs: str | None = None, *, or_folder: bool = False) -> None:
     add = parser.add_argument
     formats = ("auto", "lines", "json", "jsonl", "csv", "tsv", "parquet", "markdown", "html", "document")
     kinds = (
         "File of texts as plain lines, JSON, CSV, TSV or Parquet, or one Markdown or HTML document. "
         "Use - for standard input"
     )
-    add("file", metavar="FILE", nargs=nargs, help=kinds)
+    folder = ". A folder gives one document for each text, Markdown and HTML file" * or_folder
+    add("file", metavar="FILE|FOLDER" if or_folder else "FILE", nargs=nargs, help=kinds + folder)
     guess = "The file's format (default: by its suffix, else by its first lines)"
     add("--format", choices=formats, default="auto", type=str.lower, help=guess)
     add("--encoding", metavar="NAME", help="The file's encoding, such as cp1252 (default: UTF-8 or UTF-16)")
@@ -34,6 +35,14 @@ def _file(parser: ArgumentParser, nargs: str | None = None) -> None:
 def _demo(parser: ArgumentParser) -> None:
     _file(parser, nargs="?")
     parser.add_argument("--query", action="append", metavar="TEXT", help="Text to search for; can repeat")
+
+
+def _send(parser: ArgumentParser) -> None:
+    _file(parser, or_folder=True)
+    prefix = "Start the id of each of a folder's documents with NAME/ (default: the folder's name)"
+    parser.add_argument("--id-prefix", metavar="NAME", help=prefix)
+    prune = "Also delete the folder's documents whose files have gone. This needs --store"
+    parser.add_argument("--prune", action="store_true", help=prune)
 
 
 def _tail(parser: ArgumentParser) -> None:
@@ -121,7 +130,7 @@ _BROKER = (settings.BrokerSettings, settings.SecuritySettings)
 _FIELDS = (settings.FieldSettings, settings.OptionalFieldSettings)
 _FILE = (*_FIELDS, settings.TableSettings)
 _MODEL = (settings.ModelSettings, *_FILE, settings.TextSettings)
-_SEND = (*_BROKER, *_FILE)
+_SEND = (*_BROKER, *_FILE, settings.StoreSettings)
 _DLQ = (*_BROKER, settings.RegistrySettings, *_FIELDS, settings.MessageSettings)
 _NOT_FOR_WORKER = (
     settings.TableSettings,
@@ -151,7 +160,7 @@ COMMANDS = {
     "embed": Command(
         "Embed a file without a broker, and print the results in order as JSON lines.", _MODEL, _file
     ),
-    "send": Command("Send a file's texts to the input topic or stream.", _SEND, _file),
+    "send": Command("Send a file's texts, or a folder's documents, to the input.", _SEND, _send),
     "tail": Command("Show the latest results on the output, and wait for more.", _BROKER, _tail),
     "check": Command(
         "Check that `run` would start, and `sink` too if --store is set. Changes nothing.",

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from embedstream.brokers.session import AdminSession
 from embedstream.cli.input_file import InputFile
+from embedstream.cli.sender import Sender
 from embedstream.config.options import only_flags_or_defaults, read_settings
 from embedstream.config.parts import FileSettings, InputSettings, broker_parts
 from embedstream.config.settings import (
@@ -17,13 +18,10 @@ from embedstream.config.settings import (
     Settings,
 )
 from embedstream.errors import BadMessage, BrokerError, InputFileError, SettingsError
-from embedstream.files.rows import Row
 from embedstream.messages.debezium import is_change_event
 from embedstream.messages.framing import frame_of
 from embedstream.terminal import counted, say, say_on_stderr
 
-BATCH_ROWS = 2000
-BATCH_BYTES = 2 << 20
 # How many of the input's newest records we read to learn their format. The last record is not enough, because
 # Debezium follows each delete with a tombstone, which has no value to inspect.
 _LOOK_BACK = 4
@@ -40,10 +38,33 @@ def execute(settings: Settings, arguments: argparse.Namespace) -> int:
     # because this command may create the input, and with tracking, the input's messages must never expire.
     worker = read_settings(arguments, os.environ, [ModelSettings, MessageSettings])
     settings = replace(settings, track_documents=worker.track_documents)
+    if arguments.file != "-" and os.path.isdir(arguments.file):
+        _send_folder(settings, arguments)
+    elif arguments.prune or arguments.id_prefix is not None:
+        flag = "--prune" if arguments.prune else "--id-prefix"
+        problem = (
+            "is not one" if arguments.file == "-" or os.path.exists(arguments.file) else "does not exist"
+        )
+        raise InputFileError(f"{flag} needs a folder, and {arguments.file} {problem}. Nothing was sent.")
+    else:
+        _send_file(settings, arguments)
+    return 0
+
+
+def _send_folder(settings: Settings, arguments: argparse.Namespace) -> None:
+    from embedstream.cli.send_folder import FolderSend  # Sending a single file needs none of its imports.
+
+    folder = FolderSend(settings, arguments)
+    with AdminSession(*broker_parts(settings)) as session:
+        _refuse_incompatible_input(session, arguments)
+        folder.run(session)
+
+
+def _send_file(settings: Settings, arguments: argparse.Namespace) -> None:
     fields, parts = settings.part(FileSettings), broker_parts(settings)
     with InputFile(fields, arguments) as file, AdminSession(*parts) as session:
         _refuse_incompatible_input(session, arguments)
-        sender = Sender(session, file)
+        sender = Sender(session, lambda row, cause: file.report_bad_row(row.line, cause), file.show_progress)
         file.text.while_waiting = sender.flush
         file.start_bar("Sending")
         try:
@@ -59,7 +80,6 @@ def execute(settings: Settings, arguments: argparse.Namespace) -> int:
             raise
     say(f"Sent {counted(sender.sent, 'message')} to {settings.input}. {file.describe_deletes()}".rstrip())
     file.raise_if_bad_rows()
-    return 0
 
 
 def _refuse_incompatible_input(session: AdminSession, arguments: argparse.Namespace) -> None:
@@ -86,30 +106,3 @@ def _refuse_incompatible_input(session: AdminSession, arguments: argparse.Namesp
                     raise SettingsError(
                         f"{name} holds Debezium's change events, such as {record.source}, and {fix}"
                     )
-
-
-class Sender:
-    def __init__(self, session: AdminSession, file: InputFile) -> None:
-        self.sent = self.last_line = 0
-        self._session = session
-        self._file = file
-        self._rows: list[Row] = []
-        self._bytes = 0
-
-    def add(self, row: Row) -> None:
-        self._rows.append(row)
-        self._bytes += len(row.data)
-        if len(self._rows) >= BATCH_ROWS or self._bytes >= BATCH_BYTES:
-            self.flush()
-
-    def flush(self) -> bool:
-        """Sends the buffered rows, and returns whether there were any."""
-        rows, self._rows, self._bytes = self._rows, [], 0
-        if rows:
-            refused = self._session.run(self._session.admin.send([(row.id, row.data) for row in rows]))
-            for index, cause in refused:
-                self._file.report_bad_row(rows[index].line, cause)
-            self.sent += len(rows) - len(refused)
-            self.last_line = rows[-1].line
-            self._file.show_progress(self.sent)
-        return bool(rows)

@@ -19,11 +19,11 @@ from embedstream.files.text import CONTROL, HEAD_CHARACTERS, TextSource, is_blan
 from embedstream.files.whole_file import WHOLE_FILE_MARKUP, read_whole_file
 from embedstream.messages.parse import malformed
 
-_BY_SUFFIX = {".csv": "csv", ".tsv": "tsv", ".tab": "tsv"}
-_BY_SUFFIX |= dict.fromkeys((".json", ".jsonl", ".ndjson"), "json")
-_BY_SUFFIX |= dict.fromkeys((".parquet", ".parq", ".pq"), "parquet")
-_BY_SUFFIX |= dict.fromkeys((".md", ".markdown", ".mdown", ".mkd", ".mdx"), "markdown")
-_BY_SUFFIX |= dict.fromkeys((".html", ".htm", ".xhtml"), "html")
+FORMAT_BY_SUFFIX = {".csv": "csv", ".tsv": "tsv", ".tab": "tsv"}
+FORMAT_BY_SUFFIX |= dict.fromkeys((".json", ".jsonl", ".ndjson"), "json")
+FORMAT_BY_SUFFIX |= dict.fromkeys((".parquet", ".parq", ".pq"), "parquet")
+FORMAT_BY_SUFFIX |= dict.fromkeys((".md", ".markdown", ".mdown", ".mkd", ".mdx"), "markdown")
+FORMAT_BY_SUFFIX |= dict.fromkeys((".html", ".htm", ".xhtml"), "html")
 _DELIMITERS = {"auto": ",;\t|", "csv": ",;\t|", "tsv": "\t,;|"}
 # The quantifiers are possessive, because backtracking over a long run of spaces would take minutes.
 _OPENS_JSON = re.compile(r'\s*+(\x1e?\{|\[\s*+([{"]|\]?\s*+$))')
@@ -34,6 +34,10 @@ _IF_PROSE = "If each line is a text, give --format lines."
 _IF_NO_HEADER = "If it has no header, give --no-header and number its columns: --id-field 1 --text-field 2."
 _SAMPLE_LINES = 20
 _Note = Callable[[str], None]  # tells the user something that is not an error
+
+
+def suffix_of(name: str) -> str:
+    return PurePath(name.lower().removesuffix(".gz")).suffix
 
 
 def read_rows(
@@ -51,8 +55,8 @@ def read_rows(
     `--markup none` explicitly.
     """
     if file_format == "auto":
-        suffix = PurePath(text.name.lower().removesuffix(".gz")).suffix
-        file_format = "parquet" if text.opens_as_parquet else _BY_SUFFIX.get(suffix, "auto")
+        suffix = suffix_of(text.name)
+        file_format = "parquet" if text.opens_as_parquet else FORMAT_BY_SUFFIX.get(suffix, "auto")
     fields = FieldMapper(settings, None if keep_markup else WHOLE_FILE_MARKUP.get(file_format))
     if settings.no_header and file_format != "lines":
         parsed = _read_headerless(text, fields, file_format)

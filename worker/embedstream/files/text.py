@@ -14,6 +14,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from embedstream.errors import InputFileError, SettingsError
+from embedstream.files.left_out import Skip, UnusableFile
 
 BOM = "\ufeff"
 BLOCK_BYTES = 1 << 16
@@ -56,8 +57,8 @@ class TextSource(io.RawIOBase):
             self.file = io.FileIO(os.dup(sys.stdin.fileno() if sys.stdin else -1) if path == "-" else path)
             "a".encode(encoding or "utf-8")  # also refuses codecs that are not for text, such as base64
         except OSError as error:
-            fix = "Give the path of a file, not a folder, or - for standard input"
-            raise InputFileError(f"Cannot read {self.name}: {error.strerror}. {fix}.") from None
+            fix = " Give the path of a file, or - for standard input. Only `send` takes a folder."
+            raise self._unreadable(error, fix) from None
         except (LookupError, UnicodeError):
             raise SettingsError(f"--encoding {encoding} is unknown. Try cp1252 or shift_jis.") from None
         self.size = os.fstat(self.file.fileno()).st_size if os.path.isfile(self.file.fileno()) else None
@@ -82,7 +83,7 @@ class TextSource(io.RawIOBase):
         try:
             self.bytes_read += (count := os.readv(self.file.fileno(), [buffer]))
         except OSError as error:
-            raise InputFileError(f"Cannot read {self.name}: {error.strerror}.") from None
+            raise self._unreadable(error) from None
         return count
 
     def head(self, is_enough: Callable[[list[str]], object] = bool) -> list[str]:
@@ -104,7 +105,7 @@ class TextSource(io.RawIOBase):
             self._error = error  # read_block first returns the text before the damage, then raises this.
         if len(CONTROL.findall(self._lookahead)) > max(4, len(self._lookahead) / 25):
             fix = "Give plain lines, JSON, CSV or TSV, or name its encoding with --encoding"
-            raise InputFileError(f"{self.name} holds binary data. {fix}.")
+            raise UnusableFile(Skip.BINARY, f"{self.name} holds binary data. {fix}.")
         return [line.lstrip(BOM) for line in self._lookahead.removesuffix("\n").split("\n")]
 
     def read_block(self) -> str:
@@ -131,6 +132,10 @@ class TextSource(io.RawIOBase):
         if partial.tell():
             yield number + 1, partial.getvalue().lstrip(BOM).removesuffix("\x1a")
 
+    def _unreadable(self, error: OSError, fix: str = "") -> UnusableFile:
+        cause = error.strerror or ""
+        return UnusableFile(Skip.UNREADABLE, f"Cannot read {self.name}: {cause}.{fix}", cause)
+
     def _is_ready(self, timeout: float) -> bool:
         return self.size is not None or bool(select.select([self.file], [], [], timeout)[0])
 
@@ -149,7 +154,7 @@ class TextSource(io.RawIOBase):
                 block += more
             for magic, description in _BINARY_FORMATS.items():
                 if re.match(magic, block):
-                    raise InputFileError(f"{self.name} is {description}.")
+                    raise UnusableFile(Skip.BINARY, f"{self.name} is {description}.")
             detected = json.detect_encoding(block)
             encoding = detected if detected in _BOM_ENCODINGS else encoding or detected
             characters = codecs.getincrementaldecoder(encoding)("embedstream")
@@ -160,6 +165,8 @@ class TextSource(io.RawIOBase):
             yield decoder.decode(b"", final=True)
         except (EOFError, gzip.BadGzipFile, zlib.error) as error:
             cause = "cut short" if isinstance(error, EOFError) else "damaged"
-            raise InputFileError(f"{self.name} is a gzip file that is {cause}. Copy it again.") from None
+            detail = f"a gzip file that is {cause}"
+            raise UnusableFile(Skip.UNREADABLE, f"{self.name} is {detail}. Copy it again.", detail) from None
         except UnicodeError as error:
-            raise InputFileError(f"{self.name} is not {encoding}: {error}. Check --encoding.") from None
+            message = f"{self.name} is not {encoding}: {error}. Check --encoding."
+            raise UnusableFile(Skip.ENCODING, message) from None

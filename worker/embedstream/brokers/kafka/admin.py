@@ -92,6 +92,11 @@ class KafkaAdmin:
         others = [] if self._settings.input in commits_by_topic else sorted(commits_by_topic)
         return GroupStatus(progress, sorted(members), await self._count_dead_letters(), others)
 
+    async def backlog_start(self) -> list[str]:
+        source = await self._topics.find(name := self._settings.input)
+        offsets = await self._cluster.retry(provenance.group_offsets, self._group, source) if source else []
+        return [f"{name}/{index}/{each.position - 1}" for index, each in enumerate(offsets) if each.position]
+
     async def uncommitted(self, records: Sequence[Record]) -> list[Record]:
         source = await self._topics.find(self._settings.input)
         offsets = await self._cluster.retry(provenance.group_offsets, self._group, source) if source else []

@@ -67,6 +67,17 @@ class RedisAdmin:
         others = await self._other_inputs()
         return GroupStatus([progress], members, dead_letters, [] if stream in others else others)
 
+    async def backlog_start(self) -> list[str]:
+        stream, group = self._settings.input, self._settings.group
+        self._client.route_by(stream)
+        if not (info := await streams.group_info(self._client, stream, group)):
+            return []
+        last = info[b"last-delivered-id"]
+        for oldest, *_ in await self._client.call("XPENDING", stream, group, "-", "+", 1):
+            earlier = await self._client.call("XREVRANGE", stream, b"(" + oldest, "-", "COUNT", 1)
+            last = earlier[0][0] if earlier else streams.START
+        return [f"{stream}/{last.decode()}"]
+
     async def uncommitted(self, records: Sequence[Record]) -> list[Record]:
         stream, group = self._settings.input, self._settings.group
         self._client.route_by(stream)
