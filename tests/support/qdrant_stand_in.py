@@ -5,7 +5,8 @@ It speaks the part of the REST API that we use, and follows these rules of the s
 - A hash of a point's id picks its shard. An update by filter goes to every shard.
 - A snapshot copies one shard after another. A restore over a collection keeps the live metadata.
 - A batch runs its operations in order, and stops at the first that fails.
-- A key that is scoped to a collection cannot create or update that collection.
+- A key that is scoped to a collection cannot create or update that collection, or change an alias.
+- An alias stands for its collection in a request for points. Creating an alias replaces one of that name.
 - An upsert replaces the whole point. Its `update_filter` skips a stored point that does not match, but an
   absent point is always inserted. Strict mode needs no index for that filter.
 - Each replica evaluates a filter itself. A read asks one replica. With `consistency=all`, it returns only
@@ -194,6 +195,7 @@ class QdrantStandIn(contextlib.ExitStack):
     def __init__(self, shards=3):
         super().__init__()
         self.collections, self.requests, self.shards = {}, [], shards
+        self.aliases = {}
         self.scoped_key = self.highest_peer_is_down = False
         self.before_batch = self.after_batch = None  # each is called once, and may raise a Refusal
         self._lock = threading.RLock()
@@ -211,7 +213,11 @@ class QdrantStandIn(contextlib.ExitStack):
         return self.collections[name]
 
     def answer(self, method, url, body):
+        if url.path in ("/aliases", "/collections", "/collections/aliases"):
+            self.requests.append(f"{method} {url.path}")
+            return self._answer_about_names(url.path, body)
         name, _, path = url.path.removeprefix("/collections/").partition("/")
+        name = self.aliases.get(unquote(name), name)
         self.requests.append(request := f"{method} {path}".strip())
         if self.highest_peer_is_down and parse_qs(url.query).get("ordering") == ["strong"]:
             raise Refusal(500, "Service internal error: Failed to apply update with Strong ordering")
@@ -227,6 +233,17 @@ class QdrantStandIn(contextlib.ExitStack):
                 result = [point for point in result if point in replica.retrieve(body)]
         self._call_once("after_batch", path)
         return result
+
+    def _answer_about_names(self, path, body):
+        if path == "/collections":
+            return {"collections": [{"name": name} for name in self.collections]}
+        if path == "/aliases":
+            return {"aliases": [{"alias_name": a, "collection_name": c} for a, c in self.aliases.items()]}
+        if self.scoped_key:
+            raise Refusal(403, "Forbidden: Global manage access is required")
+        for action in body["actions"]:
+            self.aliases[action["create_alias"]["alias_name"]] = action["create_alias"]["collection_name"]
+        return True
 
     def _call_once(self, hook, path):
         if path == "points/batch" and (call := getattr(self, hook)):

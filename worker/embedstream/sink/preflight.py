@@ -8,6 +8,7 @@ from embedstream.config.settings import SinkSettings, StoreSettings
 from embedstream.sink.completeness import incomplete_error, predict_loss
 from embedstream.sink.writer import read_checkpoint, restarted_if_emptied
 from embedstream.stores import make_store
+from embedstream.stores.aliases import refuse_alias
 from embedstream.stores.base import Checkpoint, Store
 from embedstream.stores.search import refuse_other_fingerprint
 from embedstream.waiting import in_thread
@@ -26,6 +27,7 @@ def check_store(
     `feed` reads the output. It is None if the broker cannot be reached.
     """
     with contextlib.closing(make_store(settings)) as store:
+        refuse_alias(store)
         if saved := read_checkpoint(store, output):
             refuse_other_fingerprint(store, fingerprint)
             saved = restarted_if_emptied(store, saved)

@@ -14,6 +14,7 @@ from embedstream.brokers.feed import Position
 from embedstream.errors import EmbedstreamError, SettingsError
 from embedstream.messages.manifest import Manifest
 from embedstream.sink.order import Changes, RowChange, resolve
+from embedstream.stores.aliases import refuse_alias
 from embedstream.stores.base import Checkpoint, Store
 from embedstream.stores.rows import Writes
 
@@ -65,6 +66,7 @@ class CheckpointWriter:
         self._has_dropped_deletes = False
 
     def load(self) -> None:
+        refuse_alias(self._store)
         # We read the checkpoint twice. The first read raises if another output or another program has filled
         # the collection, so that `prepare` never changes a collection that is not ours.
         read_checkpoint(self._store, self._output)
@@ -145,6 +147,7 @@ class CheckpointWriter:
         model = self.model or next(iter(changes.fingerprints))
         created = Checkpoint(self._output, *model, self._new_version_token())
         self._refuse_other_fingerprint(created, changes)
+        refuse_alias(self._store)  # An alias may have taken the name while we waited for the first vector.
         self._store.create(created)
         self.saved = created
         log.info("Set up %s, for %d dimensions.", self._store.name, created.dimensions)

@@ -216,6 +216,21 @@ class Store(Protocol):
         before it has loaded more than `max_bytes`.
         """
 
+    def alias_target(self) -> str | None:
+        """Returns the collection that --collection points at, or None if that name is not an alias.
+
+        This takes one read-only request. An alias that this user may not see counts as no alias. To read
+        through an alias, open another store with the target as its --collection.
+        """
+
+    def point_alias(self, alias: str, expected: str | None) -> bool:
+        """Atomically points the alias at this collection, if the alias still points at `expected`.
+
+        An `expected` of None creates the alias. Returns whether the alias now points at this collection, so
+        the call can be repeated. Raises SettingsError if this store's own name is an alias, or if something
+        other than an alias has the alias's name.
+        """
+
     def close(self) -> None: ...
 
 

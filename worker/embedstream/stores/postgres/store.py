@@ -22,6 +22,7 @@ from embedstream.engine.jobs import Vectors
 from embedstream.errors import SettingsError, StoreError, first_line
 from embedstream.messages.parse import parse_exactly
 from embedstream.messages.records import chunk_id
+from embedstream.stores.aliases import refuse_chain
 from embedstream.stores.base import (
     SWEEP_SECONDS,
     Checkpoint,
@@ -31,7 +32,7 @@ from embedstream.stores.base import (
     foreign_collection_error,
 )
 from embedstream.stores.conditions import MetadataFilter
-from embedstream.stores.postgres import reading, schema, versions
+from embedstream.stores.postgres import aliases, reading, schema, versions
 from embedstream.stores.postgres.checkpoint import MIN_WITNESSES, CheckpointTable
 from embedstream.stores.postgres.extension import Binary, BinaryDumper, Pgvector, pack_vector
 from embedstream.stores.postgres.schema import CHECKPOINT_TABLE, VERSION_TABLE
@@ -236,6 +237,15 @@ class PostgresStore:
             for name, chunk, score, text, metadata, _ in rows
         ]
         return sorted(hits, key=lambda hit: -hit.score)
+
+    def alias_target(self) -> str | None:
+        with self._connected() as connection:
+            return aliases.read(connection, self._table)
+
+    def point_alias(self, alias: str, expected: str | None) -> bool:
+        refuse_chain(self)
+        with self._connected() as connection:
+            return aliases.point(connection, self._extension(connection), alias, self._table, expected)
 
     def close(self) -> None:
         if self._connection:

@@ -30,6 +30,7 @@ from qdrant_client import models
 from embedstream.config.settings import StoreSettings
 from embedstream.engine.jobs import Vectors
 from embedstream.messages.versions import DELETE_MARKER_SECONDS
+from embedstream.stores.aliases import refuse_chain
 from embedstream.stores.base import (
     SWEEP_SECONDS,
     Checkpoint,
@@ -40,8 +41,8 @@ from embedstream.stores.base import (
 )
 from embedstream.stores.conditions import MetadataFilter
 from embedstream.stores.payloads import hit_of
+from embedstream.stores.qdrant import aliases, points
 from embedstream.stores.qdrant import checkpoint as checkpoints
-from embedstream.stores.qdrant import points
 from embedstream.stores.qdrant.checkpoint import CheckpointCopies, Claim
 from embedstream.stores.qdrant.collection import Collection
 from embedstream.stores.qdrant.connection import Forbidden, NotFound
@@ -207,6 +208,13 @@ class QdrantStore:
         if self._collection.connection.is_folder and max_bytes is not None:
             _check_size(found, max_bytes)
         return [hit_of(point.payload or {}, point.score) for point in found]
+
+    def alias_target(self) -> str | None:
+        return aliases.read(self._collection.connection, self._collection.name)
+
+    def point_alias(self, alias: str, expected: str | None) -> bool:
+        refuse_chain(self)
+        return aliases.point(self._collection.connection, alias, expected)
 
     def close(self) -> None:
         self._collection.connection.close()

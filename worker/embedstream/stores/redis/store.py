@@ -23,6 +23,7 @@ from embedstream.errors import SettingsError, StoreError
 from embedstream.messages.encode import pack
 from embedstream.messages.versions import DELETE_MARKER_SECONDS
 from embedstream.redis_errors import ErrorKind, classify
+from embedstream.stores.aliases import refuse_chain
 from embedstream.stores.base import (
     Checkpoint,
     Hit,
@@ -32,7 +33,7 @@ from embedstream.stores.base import (
 )
 from embedstream.stores.conditions import MetadataFilter
 from embedstream.stores.payloads import payload_of
-from embedstream.stores.redis import reading, scripts
+from embedstream.stores.redis import aliases, reading, scripts
 from embedstream.stores.redis.search import SLICE_ROWS, find_nearest, load_hits
 from embedstream.stores.rows import IndexRow, StoredRow, Writes
 
@@ -68,13 +69,12 @@ class RedisStore:
                 "--store must look like redis://[user:password@]host:port[/database], where the database is "
                 "a number. After '?', it takes only redis-py's options."
             ) from None
-        self._has_vector_sets = False
+        self._is_standalone = self._has_vector_sets = False
         self.batch_rows = MIN_BATCH_ROWS  # until a write tells us the dimensions
 
     def checkpoint(self, *, is_retry: bool = False) -> Checkpoint | None:
         with self._translating_errors():
-            if not self._has_vector_sets:
-                self._require_standalone()
+            self._require_standalone()
             # A sink saves the checkpoint before it creates the set. We read them in the opposite order, so
             # that a set that has just been created is never seen without its checkpoint.
             kind = self._call("TYPE", self._set).decode()
@@ -201,6 +201,16 @@ class RedisStore:
             nearest = find_nearest(self._client, self._set, vector, top, where)
             return load_hits(self._client, self._set, nearest, max_bytes)
 
+    def alias_target(self) -> str | None:
+        with self._translating_errors():
+            self._require_standalone()
+            return aliases.read(self._client, self._set)
+
+    def point_alias(self, alias: str, expected: str | None) -> bool:
+        refuse_chain(self)
+        with self._translating_errors():
+            return aliases.point(self._client, alias, self._set, expected)
+
     def close(self) -> None:
         self._client.close()
 
@@ -211,12 +221,15 @@ class RedisStore:
         return Checkpoint.decode(text.decode(errors="replace"), self.name) if text else None, bool(matches)
 
     def _require_standalone(self) -> None:
+        if self._is_standalone:
+            return
         hello = self._call("HELLO", 2)
         if (mode := hello[hello.index(b"mode") + 1].decode()) != "standalone":
             raise SettingsError(
                 f"Cannot use {self.name}: that is a Redis {mode.title()}, which can be the broker but not "
                 "the store.\nPoint --store at a standalone server, or at a replication primary."
             )
+        self._is_standalone = True
 
     def _call(self, *command: Any) -> Any:
         return self._client.execute_command(*command)
