@@ -214,3 +214,10 @@ def test_a_damaged_ref_file_is_written_again(hub, read, tmp_path):
     ref.write_bytes(b"\xff\0" * 20)
     read(MODEL)
     assert ref.read_text() == FIRST
+
+
+def test_a_model_gives_the_commit_that_it_loaded_so_that_a_reader_gets_the_same_files(hub, read, tmp_path):
+    loaded = read(MODEL)
+    hub.commits[SECOND], hub.main = build_tiny_model(tmp_path / "second", seed=1), SECOND
+    assert (loaded.source, loaded.revision) == (MODEL, FIRST)
+    assert read(loaded.source, revision=loaded.revision).fingerprint() == loaded.fingerprint()

@@ -21,14 +21,26 @@ _SPREAD = 0.2
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     """A tiny BERT with its tokenizer and probe vectors cached, so that no worker has to import torch."""
+    return _warm(build_tiny_model(tmp_path_factory.mktemp("tiny-model")))
+
+
+def _warm(folder):
     from embedstream.backends import load_backend
     from embedstream.config.settings import ModelSettings
 
-    folder = build_tiny_model(tmp_path_factory.mktemp("tiny-model"))
     load_backend(
         ModelSettings(model=str(folder), device="cpu", cache_dir=os.environ["EMBEDSTREAM_CACHE_DIR"])
     )
     return folder
+
+
+@pytest.fixture(scope="session")
+def wider_model(tmp_path_factory):
+    """A second model, with other weights than `tiny_model` and 48 dimensions."""
+    folder = build_tiny_model(tmp_path_factory.mktemp("wider-model"), seed=1)
+    return _warm(
+        write_modules(folder, dense=[{"out_features": 48}], prompts={"query": "q: ", "document": ""})
+    )
 
 
 @pytest.fixture

@@ -46,7 +46,10 @@ class Engine(Generic[J]):
         # no effect on the graph's vectors.
         computation = "" if backend.name == "onnx" else model.computation
         prompts = (model.prompt_for(None), model.query_prompt)
-        self.info = EngineInfo(*shape, *runtime, lanes.guard.budget, backend.missing, computation, *prompts)
+        origin = (model.source, model.revision)
+        self.info = EngineInfo(
+            *shape, *runtime, lanes.guard.budget, backend.missing, computation, *prompts, *origin
+        )
 
         # Given a list of whole texts, the tokenizers library uses all the cores by itself, so one thread of
         # ours is enough. But a document is cut one chunk at a time, so chunking needs several threads of our

@@ -68,3 +68,5 @@ class EngineInfo:
     computation: str = ""  # see model/computation.py
     prompt: str = ""  # the prompt for a job that has no `prompt_name`
     query_prompt: str = ""  # the prompt named "query", as it was when the model was loaded
+    source: str = ""  # the model's hub id, or the absolute path of its folder
+    revision: str | None = None  # the commit of a model from the hub

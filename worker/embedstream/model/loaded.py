@@ -7,6 +7,7 @@ downloaded when a backend asks for them.
 import logging
 import math
 import operator
+import os
 import posixpath
 from collections.abc import Sequence
 from dataclasses import replace
@@ -48,6 +49,9 @@ class Model:
         self.cache = Cache(self.cache_dir)
         self._asked_modes = _pooling_modes(settings.pooling)
         self._files = files = find_files(settings, self.cache)
+        # Another process gets the same files from a hub id and its commit, or from a folder's absolute path.
+        self.source = self.name if files.download else os.path.abspath(files.root)
+        self.revision = files.root.name if files.download else None
         self._layout = layout = read_layout(files)
 
         config_name = posixpath.join(layout.folder, "config.json")

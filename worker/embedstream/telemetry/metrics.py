@@ -133,6 +133,10 @@ READY = PerRole(
     "Schema Registry or the store",
 )
 ROLES = _gauge("role_info", "1 for each role that the process runs: worker, sink or server", "role")
+SWITCH_FAILING = _gauge(
+    "switch_failing",
+    "Server: 1 while it cannot change to the collection or the model that --collection now stands for",
+)
 SAFE_PATH = _gauge(
     "safe_path",
     "1 while the worker runs every batch on its slower and more precise path, because the fast path "
