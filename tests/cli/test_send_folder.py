@@ -114,6 +114,13 @@ def test_flags_that_cannot_apply_are_refused(send, tmp_path, flags, cause):
     assert cause in ran.err
 
 
+def test_only_prune_reads_the_settings_of_the_store(send, tmp_path, monkeypatch):
+    monkeypatch.setenv("EMBEDSTREAM_STORE_FILE", str(tmp_path / "secret"))
+    root = write(tmp_path / "docs", pages("a.md"))
+    assert send(root).status == 0
+    assert "EMBEDSTREAM_STORE_FILE: cannot read" in send(root, "--prune").err
+
+
 def test_only_a_document_that_could_not_be_sent_fails_the_command(send, tmp_path):
     root = write(tmp_path / "docs", pages("a.md", ".env", "\x1b[2J.png") | {"empty.md": " \n"})
     ran = send(root)

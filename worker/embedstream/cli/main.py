@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from embedstream.cli.commands import COMMANDS, DLQ_COMMANDS, Command
 from embedstream.config import options
-from embedstream.config.settings import LogSettings, SecuritySettings, Settings
+from embedstream.config.settings import LogSettings, SecuritySettings, Settings, StoreSettings
 from embedstream.config.streams import refuse_conflicting_streams
 from embedstream.errors import EmbedstreamError, SettingsError
 from embedstream.telemetry.logs import hide_secrets, set_up_logs
@@ -138,6 +138,8 @@ def _parse(argv: list[str]) -> tuple[str, list[type], argparse.Namespace]:
     arguments, unknown = parser.parse_known_args(rest)
     if unknown:
         _refuse(parser, unknown)
+    if name == "send" and not arguments.prune:
+        groups.remove(StoreSettings)  # A producer may share a config file whose store-file it cannot read.
     arguments.subcommand, arguments.words = subcommand, argv
     return name, groups, arguments
 
