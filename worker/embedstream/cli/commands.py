@@ -81,7 +81,7 @@ def _search(parser: ArgumentParser) -> None:
     add(
         "--json",
         action="store_true",
-        help="Print each row as a line of JSON, with id, score, text and metadata",
+        help="Print each row as a line of JSON, with id, score, text, metadata and document_id",
     )
 
 
