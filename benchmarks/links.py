@@ -41,10 +41,11 @@ class RedisLink(Link):
         self._client, self._last = outside.client, b"0-0"
 
     def send(self, documents):
-        """`documents` are pairs of id and text."""
+        """`documents` are pairs of an id and a text, or of an id and a dict of the message's fields."""
         pipeline = self._client.pipeline(transaction=False)
         for name, text in documents:
-            pipeline.xadd(self.input, {"id": name, "text": text})
+            fields = {"text": text} if isinstance(text, str) else {"data": _message(name, text)}
+            pipeline.xadd(self.input, {"id": name, **fields})
         pipeline.execute()
 
     def echo(self):
@@ -83,7 +84,7 @@ class KafkaLink(Link):
 
     def send(self, documents):
         for name, text in documents:
-            self._producer.produce(self.input, orjson.dumps({"id": name, "text": text}), name)
+            self._producer.produce(self.input, _message(name, text), name)
             self._sent += 1
         if len(documents) > 1:
             self._producer.flush()
@@ -120,6 +121,10 @@ class KafkaLink(Link):
 
     def _poll(self, max_per_poll):
         return [message.value() for message in self._consumer.consume(max_per_poll, 1) if not message.error()]
+
+
+def _message(name, text):
+    return orjson.dumps({"id": name, "text": text} if isinstance(text, str) else {"id": name, **text})
 
 
 def link_to(outside):

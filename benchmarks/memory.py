@@ -38,7 +38,7 @@ MAX_GROWTH = 1.1
 MAX_GROWTH_WHEN_LARGE = 1.25
 STALL_SECONDS = 15
 TIMEOUT_SECONDS = 900
-CHUNKED = ("--overlong", "chunk")
+CHUNKED = ("--overlong", "chunk", "--vector-cache", "none")
 SENTENCE = "The harbour master keeps a careful record of every ship that comes in. "  # 14 tokens
 
 

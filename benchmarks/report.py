@@ -5,14 +5,23 @@ includes the profile. The users' report (docs/performance.md) has neither target
 """
 
 from dataclasses import dataclass
-from statistics import median
+from statistics import mean, median
 
 from benchmarks.models import MINILM, MODERNBERT, MPNET, QWEN3_SHAPE
 from benchmarks.names import FIRST_START, INT8, KAFKA, LIMIT, REDIS, USUAL_LOOP, label
 from benchmarks.peers import PEERS, REFERENCE
 from benchmarks.workloads import LONG
 
-SECTIONS = ("Throughput", "Accuracy", "Latency", "Streaming", "Tokenizing", "Start-up and memory", "Profile")
+SECTIONS = (
+    "Throughput",
+    "Accuracy",
+    "Latency",
+    "Streaming",
+    "Edits",
+    "Tokenizing",
+    "Start-up and memory",
+    "Profile",
+)
 _BROKERS = {"redis": "Redis", "kafka": "Kafka"}
 _WORKLOADS = {"mixed": "mixed lengths", "queries": "queries", "passages": "passages", LONG: "long texts"}
 # For each dtype of the peers: the worker that is compared with them, and the table's title.
@@ -95,6 +104,11 @@ def markdown(results, *, for_contributors):
     add("Accuracy", head, _quantization(results.get("quantization", {})))
     add("Latency", [f"Median time, with {model}", "Measured"], _latency(results))
     add("Streaming", [f"With {model}", *(f"On {name}" for name in _BROKERS.values())], _streaming(results))
+    if found := results.get("edits"):
+        head = ["Share of a long document's tokens that go through the model", "Mean", "Largest"]
+        add("Edits", head, _edit_shares(found["shares"]))
+        head = [f"The vector cache, with {model}", *(f"On {name}" for name in _BROKERS.values())]
+        add("Edits", head, _cache_ratios(found))
     if found := results.get("tokenizing"):
         head = [f"Tokenizing for {model}", "CPU time, relative to the tokenizers library alone"]
         add("Tokenizing", head, _tokenizing(found))
@@ -231,8 +245,10 @@ def _accuracy(runs):
         for workload, found in errors.items():
             if INT8 in found:
                 title = f"{name}, `--dtype int8`, {_WORKLOADS[workload]}"
-                mean, lowest = _TARGET_COSINES.get((model, workload), _OTHER_TARGET_COSINES)
-                yield Figure(f"{title}: mean cosine similarity", [found[INT8]["mean_cosine"]], "{:.5f}", mean)
+                average, lowest = _TARGET_COSINES.get((model, workload), _OTHER_TARGET_COSINES)
+                yield Figure(
+                    f"{title}: mean cosine similarity", [found[INT8]["mean_cosine"]], "{:.5f}", average
+                )
                 yield Figure(
                     f"{title}: lowest cosine similarity", [found[INT8]["worst_cosine"]], "{:.4f}", lowest
                 )
@@ -321,6 +337,25 @@ def _streaming(results):
         yield Figure(f"`verify` with {store}: rows per second", rates, "{:,.0f}")
         title = f"`verify` with {store}: throughput relative to only reading the output and the collection"
         yield Figure(title, by_broker(runs, lambda run: _ratio(run, "verify", "bare")), "{:.0%}", 0.5)
+
+
+def _edit_shares(found):
+    for form, edits in found.items():
+        for edit, shares in edits.items():
+            # A change of metadata must send no token at all, and any token at all exceeds this target.
+            target = 1e-9 if "metadata" in edit else 0.08
+            yield Figure(f"Editing {edit}, in {form}", [mean(shares), max(shares)], "{:.1%}", at_most=target)
+
+
+def _cache_ratios(found):
+    speedups = [_ratio(found["rates"].get(kind, {}), "memory", "none") for kind in _BROKERS]
+    yield Figure(
+        "Speedup over `--vector-cache none`, on a stream of edits to the text", speedups, "{:.1f}x", 10
+    )
+    for cache in ("memory", "a folder", "Redis"):
+        ratios = [_ratio(found["new_text"].get(kind, {}), cache, "none") for kind in _BROKERS]
+        title = f"Throughput with a cache in {cache} relative to no cache, on text that never repeats"
+        yield Figure(title, ratios, "{:.1%}", 0.97)
 
 
 def _tokenizing(found):

@@ -39,6 +39,7 @@ OTHER_SECTIONS = (
     "tokenizing",
     "partitions",
     "unchanged",
+    "edits",
     "sink",
     "verify",
     "serve",

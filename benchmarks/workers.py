@@ -25,6 +25,7 @@ class WholeWorker:
         self._ids = map(str, itertools.count())
         self.link.send(self.numbered(PROBE_TEXTS[:1]))
         started = time.perf_counter()
+        flags = flags if "--vector-cache" in flags else (*flags, "--vector-cache", "none")
         flags = [*self.link.flags, "--model", model, "--device", "cpu", "--log-format", "json", *flags]
         self._worker = Worker(*flags, "--processes", processes, launcher=launcher, metrics=True)
         self.process = self._worker.process
@@ -42,6 +43,11 @@ class WholeWorker:
 
     def numbered(self, texts):
         return [(next(self._ids), text) for text in texts]
+
+    def model_tokens(self):
+        """Returns how many tokens have gone through the model, without padding."""
+        computed, padding = (f"embedstream_{kind}_tokens_total" for kind in ("computed", "padding"))
+        return self._worker.metric(computed) - self._worker.metric(padding)
 
     def embed(self, texts):
         """Returns the seconds until the last vector of the backlog is in the output, and the vectors."""

@@ -21,6 +21,7 @@ MAY_IMPORT = {
     "tls": "",
     "waiting": "",
     "redis_errors": "",
+    "redis_client": "config",
     "http_server": "",
     "terminal": "",
     "config": "",
@@ -29,6 +30,7 @@ MAY_IMPORT = {
     "documents": "config messages model",
     "telemetry": "config http_server messages.records terminal waiting",
     "lifecycle": "config telemetry",
+    "engine.cache": "config engine model redis_client redis_errors telemetry",
     "engine": "config documents model telemetry",
     "backends.families": "engine.probes model",
     "backends.native": "backends.accuracy backends.child backends.families config engine model",
@@ -111,7 +113,16 @@ def test_the_package_has_no_import_cycle():
     ("library", "homes"),
     [
         ("aiokafka", ["brokers.kafka.client"]),
-        ("redis", ["brokers.redis.client", "redis_errors", "stores.redis"]),
+        (
+            "redis",
+            [
+                "brokers.redis.client",
+                "engine.cache.redis_store",
+                "redis_client",
+                "redis_errors",
+                "stores.redis",
+            ],
+        ),
         ("psycopg", ["stores.postgres"]),
         ("qdrant_client", ["stores.qdrant"]),
         ("fastavro", ["registry.avro"]),

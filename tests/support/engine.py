@@ -49,10 +49,12 @@ class Faulty:
 class EngineHarness:
     """Records every delivery of an engine, with no client in between."""
 
-    def __init__(self, loaded, fault=None, backend=None, **settings):
+    def __init__(self, loaded, fault=None, backend=None, cache=None, **settings):
         self.model, self.real, fingerprint = loaded
         self.backend = Faulty(self.real, **{"fault": fault, "lanes": 2} | (backend or {}))
         self.engine = Engine(ModelSettings(**settings), self.model, self.backend, fingerprint)
+        if cache:
+            self.engine.use_cache(cache)
         self.warm_up_passes, self.backend.passes = self.backend.passes, []
         self.finished = []
         self.failures = []

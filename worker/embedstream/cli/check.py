@@ -16,9 +16,16 @@ from embedstream.brokers.session import AdminSession
 from embedstream.cli.committed import not_yet_passed
 from embedstream.cli.key_clash import refuse_key_clash
 from embedstream.cli.truncate_scan import refuse_later_truncates
-from embedstream.config.parts import CatalogSettings, ConnectionSettings, InputSettings, broker_parts
+from embedstream.config.parts import (
+    CacheSettings,
+    CatalogSettings,
+    ConnectionSettings,
+    InputSettings,
+    broker_parts,
+)
 from embedstream.config.settings import ModelSettings, Settings, SinkSettings, StoreSettings
 from embedstream.documents.markup import extract, no_visible_text
+from embedstream.engine.cache.vectors import check_cache
 from embedstream.engine.core import Engine
 from embedstream.errors import BadMessage, DeviceMemoryError, EmbedstreamError, SettingsError
 from embedstream.messages.decode import Decoder
@@ -89,6 +96,8 @@ class Checks:
             self._input(sample, engine)
         else:
             self._skip("output", "input", because="the broker")
+        if settings.vector_cache_kind != "none":
+            self._vector_cache()
         if settings.store:
             self._store(engine, has_broker=bool(session))
         if port := settings.metrics_port:
@@ -227,6 +236,13 @@ class Checks:
                 self._line("ok", "output", f"{name} {verb} vectors of the same fingerprint")
             else:
                 self._line("ok", "output", f"{name} holds no vectors yet")
+
+    def _vector_cache(self) -> None:
+        if isinstance(found := _attempt(check_cache, self._settings.part(CacheSettings)), EmbedstreamError):
+            self._fail("vector cache", found)
+        else:
+            is_usable, detail = found
+            self._line("ok" if is_usable else "warn", "vector cache", detail)
 
     def _store(self, engine: Engine[Any] | None, *, has_broker: bool) -> None:
         if clash := _attempt(refuse_key_clash, self._settings):

@@ -101,6 +101,15 @@ def reader_settings(settings: Settings) -> ReaderSettings:
     return ReaderSettings(query_model(settings), store, settings.metadata_field, truncates)
 
 
+@dataclass(frozen=True, kw_only=True)
+class CacheSettings:
+    """Where the vector cache lives, and how large it may grow."""
+
+    vector_cache: str = field(repr=False)
+    vector_cache_kind: str
+    vector_cache_bytes: int | None
+
+
 def query_model(settings: Settings) -> ModelSettings:
     """Returns the worker's model settings without chunking, so that each query gives one vector.
 

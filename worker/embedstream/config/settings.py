@@ -440,6 +440,18 @@ class WorkerSettings:
     max_in_flight_bytes: int = setting(
         64 << 20, "Maximum size of the messages in flight and their results, in bytes", minimum=1
     )
+    vector_cache: str = setting(
+        "auto",
+        "Where to keep vectors, so that unchanged text is not embedded again: none, memory, a folder or "
+        "redis[s]://... auto means memory if documents are tracked, and otherwise none",
+        secret=True,
+    )
+    vector_cache_bytes: int | None = setting(
+        None,
+        "Maximum size of the vector cache, in bytes",
+        default="64 MiB in memory, and 512 MiB in a folder or Redis",
+        minimum=1 << 20,
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -493,6 +505,7 @@ class Settings(
         url = split_url(self.broker)
         in_url = [url.password, *(value for name, value in url.options if name not in ("db", "username"))]
         in_url += split_url(self.store).secrets + split_url(self.schema_registry).secrets
+        in_url += split_url(self.vector_cache).secrets
         given = [
             self.password,
             self.ssl_key_password,
@@ -509,6 +522,15 @@ class Settings(
     def broker_address(self) -> str:
         """The broker's URL without credentials, which is the only form that may be shown."""
         return split_url(self.broker).address
+
+    @property
+    def vector_cache_kind(self) -> str:
+        """One of none, memory, folder and redis."""
+        if self.vector_cache == "auto":
+            return "memory" if self.track_documents else "none"
+        if self.vector_cache in ("none", "memory"):
+            return self.vector_cache
+        return "redis" if "://" in self.vector_cache else "folder"
 
     @property
     def exactly_once(self) -> bool:

@@ -33,6 +33,7 @@ _SHARED_GROUPS = (ModelSettings, LogSettings, ServerSettings)
 # The settings that all streams of a process share. Chunking is the only model setting that may differ.
 SHARED = {each.name for group in _SHARED_GROUPS for each in fields(group)} - _CHUNKING
 SHARED |= {"metrics_port", "metrics_host", "forward_timeout", "processes"}
+SHARED |= {"vector_cache", "vector_cache_bytes"}
 
 
 def name_streams(streams: Sequence[S]) -> dict[str, S]:

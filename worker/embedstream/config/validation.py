@@ -11,6 +11,11 @@ from embedstream.config.urls import find_mistake
 MAX_QUERY_PROMPT_BYTES = 1000
 # A value of --after-truncate: the table, the time, the log and the position in it (messages/truncates.py).
 TRUNCATE_FORM = re.compile(r"(.*)@([0-9]{1,19})@(.+)/([0-9]{1,30}(?:-[0-9]{1,30})*)", re.DOTALL)
+_CACHE_WORD_OR_URL = re.compile(r"(auto|none|memory)\Z|rediss?://.")
+# These values of --vector-cache are probably a mistyped keyword or URL, and must not create a folder.
+_NOT_A_FOLDER = re.compile(
+    r"(?i)\A(auto|none|memory|redis|on|off|yes|no|true|false|0|1|)\Z|\A[^/]*[:@]|://|\0"
+)
 
 
 def find_errors(settings: Any) -> Iterator[str]:
@@ -24,6 +29,11 @@ def find_errors(settings: Any) -> Iterator[str]:
         yield "--schema-registry must start with http:// or https://."
     if settings.store and not settings.store_kind:
         yield "--store must start with postgresql://, qdrant://, qdrants://, redis:// or rediss://."
+    if _NOT_A_FOLDER.search(cache := settings.vector_cache) and not _CACHE_WORD_OR_URL.match(cache):
+        yield (
+            "--vector-cache must be auto, none, memory, a folder, or a URL that starts with redis:// or "
+            "rediss://. If you mean a folder, start its path with / or ./ to make that clear."
+        )
     if settings.api_key == "":
         yield "--api-key is empty. Give a key, or leave it out."
     if settings.api_key and (
@@ -33,7 +43,8 @@ def find_errors(settings: Any) -> Iterator[str]:
             "--api-key begins or ends with white space, or holds a line break or another invisible "
             "character. No request could match it. Remove that character from the key or its file."
         )
-    for name in ("broker", "store", "schema_registry", "oauth_token_url"):
+    cache_url = ["vector_cache"] if "://" in settings.vector_cache else []
+    for name in ("broker", "store", "schema_registry", "oauth_token_url", *cache_url):
         if mistake := find_mistake(getattr(settings, name) or ""):
             flag = name.replace("_", "-")
             yield f"--{flag} {mistake} The URL is not shown, since it may hold a password."

@@ -6,6 +6,7 @@ A job passes through these modules in order:
   `Engine` that a client wraps.
 - `backlog`: holds the jobs that wait to be tokenized.
 - `preprocessor`: removes markup, adds the prompt, tokenizes, and cuts long documents into chunks.
+- `cache`: supplies the vectors that were computed before, so that their texts skip the remaining steps.
 - `batcher`: groups texts of similar length into batches.
 - `lanes`: runs the threads. A lane is an inference thread that runs one batch at a time.
 - `guard`: calls the backend, checks each vector, and retries a text whose vector is bad. `ladder` decides

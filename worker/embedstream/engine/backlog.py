@@ -36,6 +36,7 @@ MAX_ACTIVE_DOCUMENTS = 8
 class Backlog:
     def __init__(self, batcher: Batcher[Piece], lanes: int, max_piece_tokens: int, tokenizers: int) -> None:
         self.batcher = batcher
+        self.lanes_may_tokenize = True  # False if tokenizing is followed by a wait for an external cache
         self._lanes = lanes
         self._tokenizers = tokenizers
         self._max_piece_tokens = max_piece_tokens
@@ -49,8 +50,8 @@ class Backlog:
 
     @property
     def holds_lone_job(self) -> bool:
-        """Whether the only waiting work is a single untokenized job."""
-        return len(self._jobs) == 1 and not (self.batcher or self._long_documents)
+        """Whether the only waiting work is a single untokenized job, which a lane may tokenize."""
+        return len(self._jobs) == 1 and self.lanes_may_tokenize and not (self.batcher or self._long_documents)
 
     def submit(self, jobs: Sequence[Job]) -> None:
         self._jobs.extend(jobs)
@@ -83,7 +84,7 @@ class Backlog:
         for piece in pieces:
             if piece.document:
                 piece.document.expect(piece)
-        self.batcher.add(pieces)
+        self.batcher.add([piece for piece in pieces if not piece.is_cached])
 
     def end_turn(self, document: ChunkedJob, pieces: list[Piece] | BadMessage) -> list[Finished]:
         """Adds the chunks that were cut in one turn to the batcher.

@@ -63,6 +63,10 @@ class _CallJob(Job):
     inbox: _Inbox
     index: int  # the position of this text in the list that the caller passed
 
+    @property
+    def is_query(self) -> bool:
+        return True
+
 
 class _Router:
     """Sends each finished job, or the error that stopped the engine, to the inbox of the waiting caller.

@@ -6,6 +6,9 @@ from typing import Any, Generic, cast
 from embedstream.config.settings import ModelSettings
 from embedstream.engine.backend import Backend
 from embedstream.engine.backlog import MAX_ACTIVE_DOCUMENTS
+from embedstream.engine.cache.entries import namespace_of
+from embedstream.engine.cache.pieces import PieceCache
+from embedstream.engine.cache.vectors import VectorCache
 from embedstream.engine.cores import usable_cores
 from embedstream.engine.guard import Guard
 from embedstream.engine.jobs import Delivery, EngineInfo, J, Job
@@ -34,6 +37,7 @@ class Engine(Generic[J]):
         """Blocks until the model has embedded a known-good text and has been warmed up."""
         self.prompt_for, self.pooling_modes = model.prompt_for, model.head.modes
         self._loaded = model, backend, fingerprint
+        self._may_run_own_code = settings.trust_remote_code
         preprocessor = Preprocessor(model, settings)
         if lanes is None:
             probe = preprocessor.encode(KNOWN_GOOD)
@@ -68,6 +72,16 @@ class Engine(Generic[J]):
     def use_query_prompt(self, prompt: str | None) -> None:
         """Replaces the prompt named "query" for later jobs. None restores the model's own prompt."""
         self._loaded[0].use_query_prompt(prompt)
+
+    def use_cache(self, cache: VectorCache) -> None:
+        """Makes this engine, but not its siblings, use the cache. Call this before `start`."""
+        probe = self._caller.preprocessor.encode(KNOWN_GOOD) if self._may_run_own_code else None
+        self._caller.cache = PieceCache(cache, namespace_of(*self._loaded, probe), self.info.dimensions)
+        self._caller.backlog.lanes_may_tokenize = not cache.external
+
+    @property
+    def has_cache(self) -> bool:
+        return self._caller.cache is not None
 
     def start(self, deliver: Callable[[Delivery[J]], None]) -> None:
         """Starts the threads, which call `deliver` with each group of finished jobs.

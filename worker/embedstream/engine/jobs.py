@@ -26,6 +26,11 @@ class Job:
     # may hold markup.
     parts: tuple[str, ...] = ()
 
+    @property
+    def is_query(self) -> bool:
+        """Whether the text is a search query. The vector cache never holds a query's vector."""
+        return self.prompt_name == "query"
+
 
 @dataclass(slots=True)
 class Embedding:
@@ -36,10 +41,11 @@ class Embedding:
     truncated: bool = False
     start: int = 0
     end: int = 0
-    # The last two fields are set only for a job with markup.
+    # The next two fields are set only for a job with markup.
     headings: list[str] | None = None  # the headings above the chunk, the outermost first
     # The whole visible text. If it is set, `start` and `end` are positions in this text.
     extracted_text: str | None = None
+    is_cached: bool = False  # The vector came from the cache, and cost no forward pass.
 
 
 class NoVisibleText(BadMessage):

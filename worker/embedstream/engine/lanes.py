@@ -16,8 +16,11 @@ callers, so they get one batch whenever the urgent callers have run `URGENT_BATC
 If a single job arrives while a lane is idle, the lane tokenizes the job itself. A lone query, such as a
 search, then does not wait for one thread to wake up and pass the job to another.
 
-One lock protects all backlogs. The lock is never held during tokenizing, a forward pass or a delivery. An
-exception in any thread stops all the threads, and is delivered once to every caller.
+If a caller has a vector cache, a tokenizer thread delivers the cached vectors itself, and only the other
+pieces join the batcher.
+
+One lock protects all backlogs. The lock is never held during tokenizing, a cache lookup, a forward pass or a
+delivery. An exception in any thread stops all the threads, and is delivered once to every caller.
 """
 
 import contextlib
@@ -32,9 +35,10 @@ from typing import Any
 
 from embedstream.engine.backlog import Backlog
 from embedstream.engine.batcher import Batcher, cost
-from embedstream.engine.guard import Guard, Verdicts
+from embedstream.engine.cache.pieces import PieceCache, Results
+from embedstream.engine.guard import Guard
 from embedstream.engine.jobs import Embedding, Finished, Job
-from embedstream.engine.pieces import Piece
+from embedstream.engine.pieces import ChunkedJob, Piece
 from embedstream.engine.preprocessor import Preprocessor
 from embedstream.errors import BadMessage
 from embedstream.telemetry import metrics
@@ -56,6 +60,7 @@ class Caller:
     backlog: Backlog
     tokenizers: int  # how many tokenizer threads this caller can keep busy
     urgent: bool = False
+    cache: PieceCache | None = None
     # `print` is a placeholder that is never called. `start` replaces it.
     deliver: Callable[[Any], None] = print
     # Each time a thread serves this caller, the thread records the next number from `Lanes._turns` in one of
@@ -132,40 +137,57 @@ class Lanes:
                 if jobs:
                     self._tokenize(caller, jobs)
                 if turn:
-                    pieces = caller.preprocessor.cut(*turn)
-                    with self.changing_backlog():
-                        failed = caller.backlog.end_turn(turn[0], pieces)
-                        self._has_batch.notify_all()
-                    self._deliver(caller, failed)
+                    self._cut(caller, *turn)
             # Free the jobs now, while their memory is still in the CPU's cache. Otherwise this variable would
             # keep them alive until the thread next has work.
             del jobs
 
     def _tokenize(self, caller: Caller, jobs: list[Job], lanes_awake: int = 0) -> None:
         prepared = caller.preprocessor.prepare(jobs)
+        hits = caller.cache.look_up(prepared.pieces) if caller.cache else []
         with self.changing_backlog():
             caller.backlog.add(prepared.pieces, prepared.long_documents)
-            self._has_batch.notify(len(prepared.pieces) - lanes_awake)
-        self._deliver(caller, prepared.rejected)
+            self._has_batch.notify(len(prepared.pieces) - len(hits) - lanes_awake)
+        self._deliver(caller, prepared.rejected + self._collect_results(caller, hits))
+
+    def _cut(self, caller: Caller, document: ChunkedJob, tokens: int) -> None:
+        pieces = caller.preprocessor.cut(document, tokens)
+        hits = caller.cache.look_up(pieces) if caller.cache and isinstance(pieces, list) else []
+        with self.changing_backlog():
+            failed = caller.backlog.end_turn(document, pieces)
+            if caller.backlog.batcher:
+                self._has_batch.notify_all()
+        self._deliver(caller, failed + self._collect_results(caller, hits))
 
     def _run_lane(self) -> None:
         while taken := self._next_batch():
             caller, batch = taken
-            lengths = [piece.length for piece in batch]
-            computed = cost(lengths, self.guard.pads)
-            metrics.BATCH_TEXTS.observe(len(batch))
-            metrics.BATCH_TOKENS.observe(computed)
-            metrics.COMPUTED_TOKENS.inc(computed)
-            metrics.PADDING_TOKENS.inc(computed - sum(lengths))
-            started = time.perf_counter()
-            for verdicts in self.guard.embed([piece.tokens for piece in batch]):
-                seconds = time.perf_counter() - started
-                self._deliver(caller, self._collect_results(caller, batch, verdicts))
-            _FORWARD_SECONDS.observe(seconds)
+            if caller.cache:
+                batch, hits = caller.cache.claim(batch)
+                self._deliver(caller, self._collect_results(caller, hits))
+                del hits
+            if batch:
+                self._embed(caller, batch)
             # Free these before waiting for the next batch, as `_run_tokenizer` does.
-            del taken, batch, verdicts
+            del taken, batch
             with self._lock:
                 self._idle_lanes += 1
+
+    def _embed(self, caller: Caller, batch: list[Piece]) -> None:
+        lengths = [piece.length for piece in batch]
+        computed = cost(lengths, self.guard.pads)
+        metrics.BATCH_TEXTS.observe(len(batch))
+        metrics.BATCH_TOKENS.observe(computed)
+        metrics.COMPUTED_TOKENS.inc(computed)
+        metrics.PADDING_TOKENS.inc(computed - sum(lengths))
+        started = time.perf_counter()
+        for verdicts in self.guard.embed([piece.tokens for piece in batch]):
+            seconds = time.perf_counter() - started
+            results = [(batch[index], verdict) for index, verdict in verdicts]
+            if caller.cache:
+                results += caller.cache.finish(results)
+            self._deliver(caller, self._collect_results(caller, results))
+        _FORWARD_SECONDS.observe(seconds)
 
     def _next_batch(self) -> tuple[Caller, list[Piece]] | None:
         """Waits for a batch and returns it with its caller. Returns None once the engine has stopped."""
@@ -197,16 +219,16 @@ class Lanes:
             with _TOKENIZE_SECONDS.time():
                 self._tokenize(caller, lone, lanes_awake=1)
 
-    def _collect_results(self, caller: Caller, batch: list[Piece], verdicts: Verdicts) -> list[Finished]:
-        """Turns the guard's verdicts into results. Returns the jobs that are now finished."""
+    def _collect_results(self, caller: Caller, results: Results) -> list[Finished]:
+        """Turns vectors into embeddings. Returns the jobs that are now finished."""
         finished: list[Finished] = []
-        for index, verdict in verdicts:
-            piece = batch[index]
+        for piece, verdict in results:
             result: Embedding | BadMessage
             if isinstance(verdict, BadMessage):
                 result = verdict
             else:
                 result = Embedding(verdict, piece.length, piece.tokens.truncated, piece.start, piece.end)
+                result.is_cached = piece.is_cached
                 if extracted := piece.extracted:
                     result.extracted_text = extracted.text
                     result.headings = extracted.outline.headings_of(piece.start, piece.end)

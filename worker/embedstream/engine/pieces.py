@@ -18,6 +18,8 @@ class Piece:
     end: int
     extracted: Extract | None = None  # the visible text and its outline, if the job has markup
     document: "ChunkedJob | None" = None  # None when the piece is the whole job
+    key: bytes = b""  # the key in the vector cache, if the piece may be cached
+    is_cached: bool = False  # The piece gets its vector without a forward pass of its own.
 
 
 @dataclass(slots=True, eq=False)

@@ -59,6 +59,11 @@ TOKENS = PerStream(_counter, "tokens", "Tokens in the committed texts, including
 TRUNCATIONS = PerStream(_counter, "truncations", "Texts that were truncated to the maximum number of tokens")
 COMPUTED_TOKENS = _counter("computed_tokens", "Tokens that went through the model, padding included")
 PADDING_TOKENS = _counter("padding_tokens", "Padding tokens that went through the model")
+CACHE_HITS = _counter("vector_cache_hits", "Texts and chunks whose vector came from the vector cache")
+CACHE_MISSES = _counter("vector_cache_misses", "Texts and chunks that the vector cache did not hold")
+CACHE_ERRORS = _counter(
+    "vector_cache_errors", "Damaged entries, and reads or writes of the vector cache that failed or timed out"
+)
 GUARD_RESCUES = _counter(
     "guard_rescues",
     "Bad vectors that a retry fixed, by the kind of retry: the text in a batch of its own (alone), on "

@@ -73,11 +73,16 @@ class Backpressure:
         self._advance_clock(now)
         self.held += cost
 
-    def remove(self, cost: int, now: float, *, finished: bool) -> None:
+    def remove(self, cost: int, now: float, *, finished: bool, cached: float = 0) -> None:
+        """`cached` is the part of the cost that the vector cache supplied.
+
+        That part does not count as throughput. Otherwise a run of cache hits would widen the window, and the
+        next new texts could then give the engine minutes of work.
+        """
         self._advance_clock(now)
         self.held -= cost
         if finished and self._busy_seconds:
-            self._finished_cost += cost
+            self._finished_cost += cost - cached
             self.window = max(
                 self._min_window, int(WINDOW_SECONDS * self._finished_cost / self._busy_seconds)
             )

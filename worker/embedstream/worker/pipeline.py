@@ -83,6 +83,7 @@ class Pipeline:
         self._codec = Codec(settings, engine.info, engine.prompt_for, schemas)
         self._pending_digests = PendingDigests()
         self._backpressure = Backpressure(engine.info, self._chunked)
+        self._has_cache = engine.has_cache
         self._client = AsyncClient(engine)
         self._update_fetch_limit()
 
@@ -135,11 +136,12 @@ class Pipeline:
     async def _encode_and_complete(self) -> None:
         while True:
             embedded = await self._gather()
+            cached = self._cached_cost(embedded)
             outcomes = self._encode_slice(embedded)
             while embedded:
                 await asyncio.sleep(0)
                 outcomes += self._encode_slice(embedded)
-            self._leave_engine([outcome.record for outcome in outcomes], finished=True)
+            self._leave_engine([outcome.record for outcome in outcomes], finished=True, cached=cached)
             self._broker.complete(outcomes)
 
     def _encode_slice(self, embedded: deque[tuple[WorkItem, Embeddings]]) -> list[Outcome]:
@@ -213,10 +215,20 @@ class Pipeline:
         self._update_fetch_limit()
         self._broker.complete([work.outcome for work in batch if work.outcome])
 
-    def _leave_engine(self, records: Iterable[Record], *, finished: bool) -> None:
+    def _leave_engine(self, records: Iterable[Record], *, finished: bool, cached: float = 0) -> None:
         cost = sum([self.costs_in_engine.pop(record, 0) for record in records])
-        self._backpressure.remove(cost, time.monotonic(), finished=finished)
+        self._backpressure.remove(cost, time.monotonic(), finished=finished, cached=cached)
         self._update_fetch_limit()
+
+    def _cached_cost(self, embedded: Iterable[tuple[WorkItem, Embeddings]]) -> float:
+        """Returns the part of the items' cost that the vector cache saved."""
+        if not self._has_cache:
+            return 0
+        return sum(
+            self.costs_in_engine.get(work.record, 0) * sum(each.is_cached for each in found) / len(found)
+            for work, found in embedded
+            if isinstance(found, list)
+        )
 
     def _update_fetch_limit(self) -> None:
         wanted = self._backpressure.fetch_bytes

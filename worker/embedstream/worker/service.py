@@ -7,7 +7,9 @@ from collections.abc import Callable
 
 from embedstream.backends import load_engine
 from embedstream.brokers.in_flight import ProcessStreams
+from embedstream.config.parts import CacheSettings
 from embedstream.config.settings import ModelSettings, ProcessSettings, Settings
+from embedstream.engine.cache.vectors import VectorCache, open_cache
 from embedstream.engine.core import Engine
 from embedstream.errors import EmbedstreamError, EngineError
 from embedstream.lifecycle import MAX_SILENT_SECONDS, Lifecycle
@@ -43,6 +45,7 @@ class Service:
         self._settings = next(iter(streams.values()))  # for the settings that all streams share
         self.lifecycle = Lifecycle()
         self.has_started = False
+        self._cache: VectorCache | None = None
         self.engine: Engine[WorkItem]  # set once the worker has started
         several = len(streams) > 1
         if several and not ROLE.get():  # `up` has already split the metrics.
@@ -117,7 +120,12 @@ class Service:
     def _load(self) -> list[Engine[WorkItem]]:
         first, *others = (stream.settings.part(ModelSettings) for stream in self._streams)
         engine: Engine[WorkItem] = load_engine(first)
-        return [engine, *map(engine.sibling, others)]
+        engines = [engine, *map(engine.sibling, others)]
+        for stream, each in zip(self._streams, engines, strict=True):
+            if stream.settings.vector_cache_kind != "none":
+                self._cache = self._cache or open_cache(stream.settings.part(CacheSettings))
+                each.use_cache(self._cache)
+        return engines
 
     async def _monitor(self, engine: Engine[WorkItem]) -> None:
         """Raises ForwardPassHung if a forward pass takes too long. Fails /healthz if the pipeline stalls."""
@@ -158,3 +166,5 @@ class Service:
         if starting.cancel():
             await asyncio.wait([starting], timeout=TICK_SECONDS)
         await all_of(stream.close() for stream in self._streams)
+        if self._cache:
+            await in_thread(self._cache.close)
