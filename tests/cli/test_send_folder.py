@@ -5,6 +5,7 @@ import os
 import shutil
 
 import pytest
+import redis
 
 from embedstream.brokers.feed import Position
 from embedstream.files import folder
@@ -195,6 +196,36 @@ def test_prune_refuses_a_store_that_another_input_fills(send, stored, tmp_path):
     ran = send(write(tmp_path / "docs", pages("a.md")), *stored("a.md", "b.md", source="other"))
     assert (ran.status, ran.messages) == (2, [])
     assert "Give --input other" in ran.err
+
+
+def test_prune_follows_an_alias_to_the_output_that_fills_it(
+    cli, redis_outside, names, stored, vector_set_store, tmp_path
+):
+    stored("a.md", "b.md")
+    alias = f"{vector_set_store.collection}_live"
+    with vector_set_store.ours() as ours:
+        assert ours.point_alias(alias, None)
+    unstored = result("docs/c.md", "C", {"path": "c.md", "title": "C"}, chunked=True)
+    redis_outside.send(names.output, [unstored])
+    flags = ["--broker", redis_outside.url, "--input", names.input, "--store", vector_set_store.url]
+    ran = cli(
+        "send", write(tmp_path / "docs", pages("a.md", "b.md")), "--prune", *flags, "--collection", alias
+    )
+    assert ran.out.endswith("empty:\n  docs/c.md\n"), ran.err
+
+
+def test_prune_finds_a_document_that_a_worker_holds_while_later_ones_are_done(
+    send, stored, redis_outside, names, tmp_path
+):
+    root, prune = write(tmp_path / "docs", pages("a.md", "b.md", "c.md")), stored("c.md")
+    send(root)
+    with redis.Redis.from_url(redis_outside.url, protocol=2) as client:
+        client.xgroup_create(names.input, names.group, "0")
+        [(_, (done, _, later))] = client.xreadgroup(names.group, "worker", {names.input: ">"})
+        client.xack(names.input, names.group, done[0], later[0])
+    for name in ("a.md", "b.md"):
+        (root / name).unlink()
+    assert send(root, *prune).deleted == ["docs/b.md"]
 
 
 def follow_a_folder(cli, outside, names, store, model, root):

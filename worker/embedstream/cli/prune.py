@@ -103,6 +103,8 @@ def _coverage(entry: Entry) -> tuple[str, ...]:
 def find_candidates(settings: Settings, session: AdminSession, candidates: Candidates) -> None:
     """Checks that the input fills the store, and then fills `candidates`."""
     with contextlib.closing(make_store(settings.part(StoreSettings))) as store:
+        settings = replace(settings, collection=store.alias_target() or settings.collection)
+    with contextlib.closing(make_store(settings.part(StoreSettings))) as store:
         # A sink creates its collection with the first result, so until then the collection may be absent.
         if not store.checkpoint() and not any(session.read(settings.output, last=1)):
             _add_input_backlog(settings, candidates)

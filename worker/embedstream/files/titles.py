@@ -13,6 +13,7 @@ from embedstream.documents.markup.page import MAX_HEADING_LENGTH
 from embedstream.documents.markup.source import split_front_matter
 from embedstream.errors import BadMessage
 
+_MAX_TITLE_SOURCE = 2000  # how many characters we parse of a title, which may hold escapes and entities
 # We render only the start of a Markdown file, and try a longer start if the shorter one has no heading.
 _MARKDOWN_STARTS = (512, 16_384)
 # Matches the title's line and its continuation lines. We parse only those, since other keys may be invalid.
@@ -42,7 +43,7 @@ def title_of(text: str, file_format: str, path: str) -> str:
 def _front_matter_title(front_matter: str) -> str:
     if not (entry := _TITLE_ENTRY.search(front_matter)):
         return ""
-    separator, title = entry.groups()
+    separator, title = entry[1], entry[2][:_MAX_TITLE_SOURCE]
     # Authors often write what is not valid YAML, as in "title: Refunds: a guide". We take that literally.
     with contextlib.suppress(yaml.YAMLError, ValueError, OverflowError, RecursionError):
         if separator == "=":
@@ -67,7 +68,7 @@ def _html_title(source: str) -> str:
         if content := found[3]:
             if found[2].lower() != "title":  # Within <title>, a tag is plain text.
                 content = _TAG.sub("", _LINE_BREAK.sub(" ", content))
-            if title := _ANCHOR.sub("", _one_line(html.unescape(content.strip()[:4000]))):
+            if title := _ANCHOR.sub("", _one_line(html.unescape(content.strip()[:_MAX_TITLE_SOURCE]))):
                 return title
     return ""
 
