@@ -56,9 +56,10 @@ MAY_IMPORT = {
     "worker.supervisor.child": "lifecycle config telemetry waiting worker.service worker.supervisor.link",
     "worker.supervisor": "config engine.cores engine.driver messages.records telemetry terminal",
     "worker": "lifecycle backends brokers config engine messages telemetry waiting",
+    "up": "lifecycle config engine.core server.service sink.service telemetry waiting worker.service",
     "embedder": "backends config engine",
     "cli": "backends brokers config demo documents engine files messages replay telemetry terminal "
-    "registry server sink stores verify waiting worker",
+    "registry server sink stores up verify waiting worker",
     "__init__": "embedder messages.results",
     "__main__": "cli",
 }
@@ -148,4 +149,4 @@ def test_the_kafka_client_is_used_through_its_package_alone():
 
 def test_only_what_puts_the_parts_together_has_all_the_settings():
     users = {path.parts[0] for path in TREES if "config.settings.Settings" in ours(path)}
-    assert users == {"cli", "config", "embedder.py", "worker"}
+    assert users == {"cli", "config", "embedder.py", "up.py", "worker"}

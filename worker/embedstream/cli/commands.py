@@ -16,6 +16,7 @@ class Command(NamedTuple):
     groups: tuple[type, ...] = ()
     add_arguments: Callable[[ArgumentParser], object] = id
     failure_status: int = 1  # the exit status for errors whose type does not set a specific status
+    turned_on: tuple[str, ...] = ()  # on/off settings that are on by default for this command
 
 
 def _file(parser: ArgumentParser, nargs: str | None = None, *, or_folder: bool = False) -> None:
@@ -142,6 +143,11 @@ _WORKER = tuple(group for group in settings.GROUPS if group not in _NOT_FOR_WORK
 _SINK = (*_BROKER, settings.ProcessSettings, settings.StoreSettings, settings.SinkSettings)
 _SEARCH = (settings.BrokerSettings, settings.ModelSettings, settings.FieldSettings, settings.StoreSettings)
 COMMANDS = {
+    "up": Command(
+        "Keep a search index up to date, and serve it: `run`, `sink` and `serve` in one process.",
+        tuple(group for group in settings.GROUPS if group is not settings.TableSettings),
+        turned_on=("track-documents", "include-text"),
+    ),
     "run": Command("Run a worker, which embeds texts from the input and publishes their vectors.", _WORKER),
     "sink": Command("Copy the output's vectors into a vector store, and keep the store up to date.", _SINK),
     "verify": Command(

@@ -19,7 +19,7 @@ from embedstream.worker.supervisor import CHILD_VARIABLE
 
 INTERRUPTED = 130  # what a shell expects after Ctrl-C
 # The commands that run until they are stopped, with the roles that each one runs.
-_SERVICES = {"run": ("worker",), "sink": ("sink",), "serve": ("server",)}
+_SERVICES = {"run": ("worker",), "sink": ("sink",), "serve": ("server",), "up": ("worker", "sink", "server")}
 _EPILOG = (
     "Each setting can also be given as an environment variable, such as EMBEDSTREAM_LOG_LEVEL, "
     "or as a key in the --config file."
@@ -58,7 +58,7 @@ def _run(argv: list[str]) -> int:
     failure = COMMANDS[argv[0]].failure_status if argv and argv[0] in COMMANDS else 1
     try:
         name, groups, arguments = _parse(argv)
-        streams = options.read_streams(arguments, os.environ, groups)
+        streams = options.read_streams(arguments, os.environ, groups, COMMANDS[name].turned_on)
         secrets = [secret for settings in streams.values() for secret in settings.secrets]
         set_up_logs(next(iter(streams.values())).part(LogSettings), secrets)
         warnings = [*options.repeated_flags(arguments), *options.unknown_variables(os.environ)]
@@ -99,9 +99,9 @@ def _execute(name: str, streams: dict[str, Settings], arguments: argparse.Namesp
 
         for role in _SERVICES[name]:
             metrics.ROLES.labels(role).set(1)
-    if name in ("run", "check"):
+    if name in ("run", "check", "up"):
         refuse_conflicting_streams(streams)
-    if name in ("run", "status"):
+    if name in ("run", "status", "up"):
         return execute(streams, arguments)
     if name == "check" and len(streams) > 1:
         statuses: list[int] = []
@@ -134,7 +134,7 @@ def _parse(argv: list[str]) -> tuple[str, list[type], argparse.Namespace]:
     files = (action for action in parser._actions if not action.option_strings)
     operands = (f" [{each.metavar}]" if each.nargs else f" {each.metavar}" for each in files)
     parser.usage = f"{prog} [options]{''.join(operands)}"
-    options.add_flags(parser, groups)
+    options.add_flags(parser, groups, command.turned_on)
     arguments, unknown = parser.parse_known_args(rest)
     if unknown:
         _refuse(parser, unknown)
