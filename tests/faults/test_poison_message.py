@@ -12,15 +12,19 @@ from tests.support.worker import wait_until
 SENT, POISON = 40, 17
 
 
+@pytest.mark.parametrize("command", ["run", pytest.param("up", marks=pytest.mark.long)])
 @pytest.mark.parametrize(
     "faulty_broker", ["redis", pytest.param("kafka", marks=pytest.mark.long)], indirect=True
 )
-def test_only_the_poison_message_becomes_a_dead_letter(faulty_broker, names, tiny_model, embed):
+def test_only_the_poison_message_becomes_a_dead_letter(
+    faulty_broker, names, tiny_model, embed, command, request
+):
     faulty_broker.outside.create(names.input, 2)
     messages = [message_of(number, "1 " * 110 if number == POISON else None) for number in range(SENT)]
     faulty_broker.send(names.input, messages)
     flags = [*worker_flags(faulty_broker, names, tiny_model), "--delivery", "exactly-once"]
-    with WorkerPool(flags, size=1, env={"FAULT_POISON_TOKENS": "100"}) as pool:
+    flags += request.getfixturevalue("postgres_store").flags if command == "up" else []
+    with WorkerPool(flags, size=1, env={"FAULT_POISON_TOKENS": "100"}, command=command) as pool:
         wait_until(lambda: not faulty_broker.outside.uncommitted(names.input, names.group), 240, pool.logs)
 
     [dead_letter] = faulty_broker.outside.read(names.dead_letter)

@@ -8,7 +8,7 @@ import threading
 from pathlib import Path
 
 from tests.faults.launcher import GAUGE
-from tests.support.worker import Worker
+from tests.support.worker import Worker, free_port
 
 ROOT = Path(__file__).parents[2]
 LAUNCHER = (sys.executable, "-m", "tests.faults.launcher")
@@ -22,12 +22,13 @@ def never_started(worker):
 class WatchedWorker(Worker):
     """A worker that runs through `launcher.py`, and so reports its progress in a gauge file."""
 
-    def __init__(self, flags, env):
+    def __init__(self, flags, env, command="run"):
         self._gauge = tempfile.NamedTemporaryFile(buffering=0)  # noqa: SIM115
         self._gauge.write(bytes(GAUGE.size))
         path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
         ours = {"FAULT_GAUGE": self._gauge.name, "PYTHONPATH": path}
-        super().__init__(*flags, env=env | ours, launcher=LAUNCHER)
+        port = ["--port", free_port()] if command == "up" else []
+        super().__init__(*flags, *port, env=env | ours, launcher=LAUNCHER, command=command)
         self.under_fault = False  # whether a fault has picked this worker and is not yet over
         self.expected_status = None
 
@@ -47,8 +48,8 @@ class WorkerPool:
     `unexpected_exits` holds the log of each worker that exited unasked, or with the wrong status.
     """
 
-    def __init__(self, flags, size=2, env=None):
-        self.size = size
+    def __init__(self, flags, size=2, env=None, command="run"):
+        self.size, self.command = size, command
         self.workers, self.ended, self.unexpected_exits = [], [], []
         self.flags, self._env = flags, env or {}
         self._lock = threading.Lock()
@@ -104,7 +105,7 @@ class WorkerPool:
                     self.ended.append(worker)
                     self._check_exit(worker)
                 while len(self.workers) < self.size:
-                    self.workers.append(WatchedWorker(self.flags, self._env))
+                    self.workers.append(WatchedWorker(self.flags, self._env, self.command))
 
     def _check_exit(self, worker):
         status = worker.process.returncode

@@ -1,4 +1,4 @@
-"""A real `embedstream serve`."""
+"""A real `embedstream serve`, or `embedstream up`."""
 
 import httpx
 
@@ -6,8 +6,8 @@ from tests.support.worker import Worker, free_port
 
 
 class Server(Worker):
-    def __init__(self, *flags, **options):
-        super().__init__("--port", port := free_port(), *flags, command="serve", **options)
+    def __init__(self, *flags, command="serve", **options):
+        super().__init__("--port", port := free_port(), *flags, command=command, **options)
         self.port, self.url = port, f"http://127.0.0.1:{port}"
 
     def __enter__(self):
