@@ -17,7 +17,9 @@ import pytest
 from benchmarks.corpus import read_corpus
 from tests.conformance.reference import MODERNBERT, RELATIVE_ERROR, load_reference, relative_errors
 from tests.support.graphs import Sketch
+from tests.support.guides import Shell
 from tests.support.outside import Message
+from tests.support.worker import free_port
 
 pytestmark = pytest.mark.xdist_group("kafka-2")  # every test here, so that the wheel is built once
 
@@ -189,18 +191,26 @@ def readme_blocks(language):
 
 
 def test_the_readmes_commands_run_from_the_wheel(from_wheel, outside, names, postgres_store, tmp_path):
-    (block,) = [block for block in readme_blocks("sh") if "embedstream run" in block]
-    script = re.sub(r"kafka://\S+", outside.url, block[block.index("export ") :])
-    script = re.sub(r"postgresql://\S+", postgres_store.url, script)
-    # The server runs until it is stopped, so it is left to its own tests.
-    script = script.replace("embedstream serve", "embedstream serve --help")
-    environment = {
+    """The folder holds two short pages in place of the manual, which would take much longer to embed."""
+    (tmp_path / "docs").mkdir()
+    (tmp_path / "docs" / "crashes.md").write_text("# Crashes\n\nIf a worker dies, another one takes over.\n")
+    (tmp_path / "docs" / "bread.html").write_text("<title>Bread</title><p>Let the dough <b>rise</b>.</p>")
+    _, commands, search = readme_blocks("sh")
+    commands = re.sub(r"kafka://\S+", outside.url, commands[commands.index("export ") :])
+    commands = re.sub(r"postgresql://\S+", postgres_store.url, commands)
+    *before, up = re.sub(r" +#.*", "", commands).splitlines()
+    variables = {
         "PATH": f"{from_wheel}{os.pathsep}{os.environ['PATH']}",
         "EMBEDSTREAM_INPUT": names.input,
         "EMBEDSTREAM_OUTPUT": names.output,
+        "EMBEDSTREAM_PORT": str(port := free_port()),
     }
-    shown = run("bash", "-euo", "pipefail", "-c", script, cwd=tmp_path, env=os.environ | environment)
-    assert re.search(r"doc-7 +.Tides follow the moon", shown)
+    with Shell(tmp_path, **variables) as shell:
+        shell.run("\n".join([*before, f"{up} &"]))
+        search = search.strip().replace("localhost:8080", f"127.0.0.1:{port}")
+        reply = shell.retry(search, lambda reply: len(json.loads(reply).get("results", ())) == 2)
+    first, second = json.loads(reply)["results"]
+    assert (first["document_id"], second["text"]) == ("docs/crashes.md", "Let the dough rise.")
 
 
 def test_the_readmes_python_runs_from_the_wheel(from_wheel, tmp_path):
