@@ -145,7 +145,7 @@ def test_overlap_repeats_whole_words_up_to_the_number_asked_for(model):
 def test_work_and_memory_for_each_step_do_not_grow_with_the_document(model, unit):
     sizes = []
     tokenizer = SimpleNamespace(
-        offsets=lambda text: sizes.append(len(text)) or model.tokenizer.offsets(text),
+        token_starts=lambda text: sizes.append(len(text)) or model.tokenizer.token_starts(text),
         encode=lambda texts, prompts: sizes.append(len(texts[0])) or model.tokenizer.encode(texts, prompts),
     )
     spied = SimpleNamespace(tokenizer=tokenizer, max_tokens=128, prompt_for=model.prompt_for)
@@ -159,8 +159,8 @@ def test_work_and_memory_for_each_step_do_not_grow_with_the_document(model, unit
 @pytest.mark.parametrize("unit", [" ", "\x00\n"], ids=ascii)
 def test_a_stretch_with_no_tokens_is_not_tokenized_to_its_end(load, monkeypatch, unit):
     model, sizes = load("WordPiece"), []
-    offsets = model.tokenizer.offsets
-    monkeypatch.setattr(model.tokenizer, "offsets", lambda text: sizes.append(len(text)) or offsets(text))
+    starts = model.tokenizer.token_starts
+    monkeypatch.setattr(model.tokenizer, "token_starts", lambda text: sizes.append(len(text)) or starts(text))
     gap = unit * 1_000_000
     chunks = cut(model, f"first {gap} second {gap}", 16)
     assert [chunk.tokens for chunk in chunks] == model.tokenizer.encode(["first", "second"], ["", ""])

@@ -1,3 +1,4 @@
+import copy
 import os
 import random
 import threading
@@ -19,15 +20,8 @@ LONG = "word " * 200
 
 
 def with_encode(loaded, encode):
-    model = SimpleNamespace(
-        name="changed",
-        max_tokens=loaded[0].max_tokens,
-        prompt_for=loaded[0].prompt_for,
-        computation="",
-        query_prompt="",
-        head=loaded[0].head,
-        tokenizer=SimpleNamespace(encode=encode),
-    )
+    model = copy.copy(loaded[0])
+    model.tokenizer = SimpleNamespace(encode=encode)
     return (model, *loaded[1:])
 
 

@@ -1,5 +1,6 @@
 import dataclasses
 import functools
+import itertools
 import json
 import subprocess
 import sys
@@ -111,10 +112,10 @@ def test_little_of_a_huge_text_is_tokenized(pair, name, side, monkeypatch):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_offsets_count_code_points_and_are_not_truncated(pair, name):
+def test_token_starts_count_code_points_and_are_not_truncated(pair, name):
     text = "🙂 İ the" + " fox" * 50
-    spans = pair(name)[0].offsets(text)
-    assert [text[start:end].strip() for start, end in spans[-51:]] == ["the", *["fox"] * 50]
+    spans = itertools.pairwise([*pair(name)[0].token_starts(text)[-51:], len(text)])
+    assert [text[start:end].strip() for start, end in spans] == ["the", *["fox"] * 50]
 
 
 def test_half_a_surrogate_pair_does_not_fail_the_batch(pair):

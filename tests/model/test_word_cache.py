@@ -336,3 +336,15 @@ def test_threads_share_a_cache_that_keeps_filling_up(monkeypatch):
             list(pool.map(functools.partial(assert_agree, ours), batches))
     finally:
         sys.setswitchinterval(interval)
+
+
+@pytest.mark.parametrize("name", [MINI_LM, MULTILINGUAL, *MADE_UP])
+def test_token_starts_are_the_library_s_and_do_not_depend_on_what_is_cached(name, monkeypatch):
+    monkeypatch.setattr("embedstream.model.token_starts._MAX_WORDS", 20)
+    ours = with_cache(source_of(name))
+    for text in [*SENTENCES, *word_cache._PROBES]:
+        starts = ours.token_starts(text)
+        assert ours.token_starts(text) == starts
+        expected = [start for start, _ in ours._tokenizer.encode(text, add_special_tokens=False).offsets]
+        for found, wanted in zip(starts, expected, strict=True):
+            assert not text[min(found, wanted) : max(found, wanted)].strip(), ascii(text)

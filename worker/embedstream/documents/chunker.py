@@ -139,9 +139,9 @@ class Chunker:
         max_window_end = min(len(text), covered + capacity * MAX_CHARACTERS_PER_TOKEN)
         while True:
             window_end = min(max(start + window_size, covered + capacity), max_window_end)
-            offsets = self._tokenizer.offsets(text[start:window_end])
+            offsets = self._tokenizer.token_starts(text[start:window_end])
             if len(offsets) > capacity or window_end == max_window_end:
-                return [start + first for first, _ in offsets], window_end
+                return [start + first for first in offsets], window_end
             window_size = 2 * (window_end - start)
 
     def _fit(

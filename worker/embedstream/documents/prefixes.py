@@ -17,7 +17,7 @@ def fit_prefix(tokenizer: Tokenizer, prefix: str, prompt: str, tokens: int) -> s
     bare, whole = tokenizer.encode(["", prefix + _SEPARATOR], [prompt] * 2)
     allowed = (tokens - len(bare.ids)) // 2
     while prefix and (whole.truncated or len(whole.ids) - len(bare.ids) > allowed):
-        starts = [start for start, _ in tokenizer.offsets(prefix)]
+        starts = tokenizer.token_starts(prefix)
         # The separator can take tokens too, so a prefix of `allowed` tokens may still be too long. Each
         # further pass of the loop then drops at least one more token.
         kept = min(allowed, len(starts) - 1)

@@ -21,6 +21,7 @@ from typing import Any
 import regex
 import tokenizers
 
+from embedstream.model.token_starts import Spans, TokenStarts
 from embedstream.model.tokenizer_source import TokenizerSource
 from embedstream.model.word_cache import checked_word_cache
 
@@ -68,6 +69,8 @@ class Tokenizer:
         # create a reference cycle between the tokenizer and the cache.
         self._library_ids = partial(_library_ids, self._tokenizer)
         self._word_cache = checked_word_cache(self._tokenizer, self._library_ids, source.specials_before)
+        spans = partial(_library_spans, self._tokenizer)
+        self._starts = TokenStarts(self._word_cache.rule, spans) if self._word_cache else None
 
     def encode(
         self, texts: Sequence[str], prompts: Sequence[str], prefixes: Sequence[str] = ()
@@ -105,11 +108,11 @@ class Tokenizer:
                     tokens.ids, tokens.truncated = self._truncate(tokens.ids), True
         return encoded
 
-    def offsets(self, text: str) -> list[tuple[int, int]]:
-        """Returns each token's span in code points, without special tokens or truncation."""
-        [encoding] = _call(self._tokenizer.encode_batch, [text], add_special_tokens=False)
-        spans: list[tuple[int, int]] = encoding.offsets
-        return spans
+    def token_starts(self, text: str) -> list[int]:
+        """Returns where each token starts, in code points, without special tokens or truncation."""
+        if self._starts:
+            return self._starts.of(text)
+        return [start for start, _ in _library_spans(self._tokenizer, [text])[0]]
 
     def tokens_left_after(self, prompt: str) -> int:
         """Returns how many tokens of a text fit beside this prompt and the special tokens."""
@@ -196,6 +199,10 @@ class Tokenizer:
 def _library_ids(tokenizer: Any, texts: Sequence[str], specials: bool) -> list[list[int]]:
     encodings = _call(tokenizer.encode_batch_fast, list(texts), add_special_tokens=specials)
     return [encoding.ids for encoding in encodings]
+
+
+def _library_spans(tokenizer: Any, texts: Sequence[str]) -> list[Spans]:
+    return [each.offsets for each in _call(tokenizer.encode_batch, list(texts), add_special_tokens=False)]
 
 
 def _call(method: Any, texts: list[str], **options: bool) -> Any:

@@ -58,7 +58,7 @@ class WordCache:
     """
 
     def __init__(self, rule: WordRule, library: Library, specials_before: int) -> None:
-        self._rule = rule
+        self.rule = rule
         self._library = library
         [specials] = library([""], True)
         self._before, self._after = specials[:specials_before], specials[specials_before:]
@@ -73,11 +73,11 @@ class WordCache:
             self._add_credit(sum(map(len, texts)) / _CHARACTERS_TO_A_CREDIT)
             return self._library(texts, True)
         known, before, after = self._known, self._before, self._after
-        plain_ids = self._rule.plain_ids
+        plain_ids = self.rule.plain_ids
         new: _Table = {}
         others: set[str] = set()  # new words that are not plain, which go to the library in one call
         batch, unfinished, count = [], [], 0
-        for words in map(self._rule.words, texts):
+        for words in map(self.rule.words, texts):
             count += len(words)
             ids, finished = before.copy(), True
             for word in words:
