@@ -38,7 +38,7 @@ def observe(run, outside, store, start_worker, folder):
     sink = start_worker(*flags, command="sink", env=env, metrics=True)
     sink.until(lambda: sink.metric("embedstream_messages_total") == 2 and sink.get("/readyz")[0] == 200)
     found = {"sink": _service(sink), "search": shape(search("--dimensions", 8, "--json").json)}
-    exits["search, with another fingerprint"] = search().status
+    exits["search, with another fingerprint"] = search("--dimensions", 16).status
     found["status"] = shape(
         run("status", "--json", "--interval", "0.01", *names.flags(outside)).json[0]["sinks"]
     )

@@ -2,10 +2,11 @@
 
 import argparse
 import contextlib
+from dataclasses import replace
 
 from embedstream.backends import load_engine
-from embedstream.config.parts import query_model
-from embedstream.config.settings import Settings, StoreSettings
+from embedstream.config.parts import reader_settings
+from embedstream.config.settings import ModelSettings, Settings
 from embedstream.engine.client import BlockingClient
 from embedstream.engine.jobs import Job
 from embedstream.errors import BadMessage, SettingsError
@@ -16,27 +17,31 @@ from embedstream.stores import make_store
 from embedstream.stores import search as searching
 from embedstream.stores.base import Hit
 from embedstream.stores.conditions import MetadataFilter
+from embedstream.stores.target import Target
 from embedstream.terminal import say, say_on_stderr, shorten, write_json
 
 
 def execute(settings: Settings, arguments: argparse.Namespace) -> int:
     searching.check_bounds(arguments.top, len(arguments.where))
-    where = [MetadataFilter.parse(text, settings.metadata_field) for text in arguments.where]
+    for text in arguments.where:  # rejects a wrong filter before we connect
+        MetadataFilter.parse(text)
     if is_blank(arguments.query):
         raise SettingsError("The query is blank.")
-    # This command often shares its environment variables and config file with the worker. A prompt that is
-    # set in those places is meant for documents, so the query gets the query prompt instead. --prompt and
-    # --prompt-name apply only if they are given as flags.
-    has_own_prompt = arguments.prompt is not None or getattr(arguments, "prompt-name") not in (None, "query")
-    prompt_name, model = None if has_own_prompt else searching.QUERY_PROMPT, query_model(settings)
-    with contextlib.closing(make_store(settings.part(StoreSettings))) as store:
-        searching.require_checkpoint(store)  # reject an unusable store before the slow model load
-        client: BlockingClient[Job] = BlockingClient(load_engine(model))
+    reader = reader_settings(settings)
+    with contextlib.closing(make_store(reader.store)) as named:
+        collection = named.alias_target() or settings.collection
+    with contextlib.closing(make_store(replace(reader.store, collection=collection))) as store:
+        target = Target(reader, collection, store.name, searching.require_checkpoint(store))
+        where = [MetadataFilter.parse(text, target.metadata_fields) for text in arguments.where]
+        model, prompt_name = _apply_prompt_flags(target.model(), settings, arguments)
+        client: BlockingClient[Job] = BlockingClient(target.load(model, load_engine))
         with contextlib.closing(client):
             info = client.engine.info
             query_prompt = searching.QueryPrompt(model, info)
-            query_prompt.follow(searching.check_model(store, info.fingerprint, info.computation))
-            if query_prompt.is_missing and not has_own_prompt:
+            # The collection may have been replaced while the model loaded, so we read its checkpoint again.
+            checkpoint = searching.require_checkpoint(store)
+            query_prompt.follow(searching.check_checkpoint(checkpoint, store.name, info))
+            if query_prompt.is_missing and prompt_name:
                 say_on_stderr(NO_QUERY_PROMPT)
             [(_, embeddings)] = client.as_completed([arguments.query], query_prompt.resolve(prompt_name))
         if isinstance(embeddings, BadMessage):
@@ -56,6 +61,21 @@ def execute(settings: Settings, arguments: argparse.Namespace) -> int:
     else:
         say(*map(_describe, hits))
     return 0
+
+
+def _apply_prompt_flags(
+    model: ModelSettings, settings: Settings, arguments: argparse.Namespace
+) -> tuple[ModelSettings, str | None]:
+    """Returns the model's settings with the prompts that were given as flags, and the query's prompt name.
+
+    This command often shares its environment variables and config file with the worker. A --prompt or
+    --prompt-name that is set in those places is meant for documents, so the query gets the query prompt.
+    """
+    if getattr(arguments, "query-prompt") is not None:
+        model = replace(model, query_prompt=settings.query_prompt)
+    if arguments.prompt is None and getattr(arguments, "prompt-name") in (None, searching.QUERY_PROMPT):
+        return model, searching.QUERY_PROMPT
+    return replace(model, prompt=settings.prompt, prompt_name=settings.prompt_name), None
 
 
 def _describe(hit: Hit) -> str:

@@ -5,7 +5,6 @@ import asyncio
 import contextlib
 import gc
 import json
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -15,14 +14,12 @@ from embedstream.brokers.session import run_interruptibly
 from embedstream.config.parts import CatalogSettings, ConnectionSettings, InputSettings, StreamSettings
 from embedstream.config.settings import Settings, StoreSettings
 from embedstream.errors import EmbedstreamError, SettingsError
-from embedstream.messages.manifest import Manifest
+from embedstream.messages.manifest import Manifest, is_abbreviated
 from embedstream.replay.decoding import CommandDecoder
 from embedstream.terminal import progress_bar, say, write_json
 from embedstream.verify.session import Request, verify
 
 DIFFERENT = 1
-# Matches the end of a value that the manifest has shortened.
-_ABBREVIATED = re.compile(r"\.\.\.[0-9a-f]{16}\Z")
 
 
 def execute(settings: Settings, arguments: argparse.Namespace) -> int:
@@ -83,7 +80,7 @@ def _describe_worker(
             name: value
             for name, default in _defaults(settings.output).items()
             if (value := getattr(manifest, name))
-            and not _ABBREVIATED.search(value)
+            and not is_abbreviated(value)
             and getattr(settings, name) == default
             and getattr(arguments, name.replace("_", "-")) is None
         }

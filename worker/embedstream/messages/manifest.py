@@ -6,6 +6,7 @@ collection. On Kafka the manifest is a part of every offset commit, so we shorte
 """
 
 import hashlib
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
 
@@ -42,6 +43,10 @@ def abbreviate(text: str) -> str:
     return f"{data[:40].decode(errors='ignore')}...{hashlib.sha256(data).hexdigest()[:16]}"
 
 
+def is_abbreviated(value: str) -> bool:
+    return bool(re.search(r"\.\.\.[0-9a-f]{16}\Z", value))
+
+
 @dataclass(frozen=True)
 class Manifest:
     """The field names are stored as JSON keys, so they must not change.
@@ -57,6 +62,8 @@ class Manifest:
     tracked: bool | None = None  # whether the worker tracks documents
     model: str | None = None  # The name is only shown to users. The fingerprint identifies the model.
     computation: str | None = None  # see model/computation.py
+    # How `search` and the server load the model (see model_record.py). Workers never compare this field.
+    model_record: str = ""
     # The prompt that is used when a message does not name a prompt. The value is abbreviated.
     prompt: str | None = None
     query_prompt: str | None = None  # None means the model's own prompt for queries.

@@ -1,1 +1,1 @@
-"""`embedstream serve` embeds queries over HTTP with the same model settings as the worker."""
+"""`embedstream serve` embeds queries over HTTP with the worker's model, and searches a store."""

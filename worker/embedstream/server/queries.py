@@ -22,7 +22,7 @@ class Queries:
     def __init__(self, engine: Engine[Job]) -> None:
         self.info, self.busy_seconds = engine.info, engine.busy_seconds
         self.pooling_modes = engine.pooling_modes
-        self._client = AsyncClient(engine)
+        self._client, self.close = AsyncClient(engine), engine.close
         self.failed = self._client.failed  # a future that raises the error that has stopped the engine
 
     async def embed(

@@ -36,6 +36,7 @@ class EmbedRequest:
     dimensions: int | None = None
     normalize: bool | None = None  # only on TEI's routes
     as_base64: bool = False  # only on OpenAI's routes
+    model: str | None = None  # only on OpenAI's routes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,7 +65,8 @@ def parse_body(body: bytes) -> dict[str, Any]:
 def read_openai(fields: dict[str, Any]) -> EmbedRequest:
     if (encoding := optional(fields, "encoding_format", str)) not in (None, "float", "base64"):
         raise RequestError(400, "encoding_format must be float or base64.")
-    return replace(_read_texts(fields, "input"), as_base64=encoding == "base64")
+    model = name if isinstance(name := fields.get("model"), str) else None
+    return replace(_read_texts(fields, "input"), as_base64=encoding == "base64", model=model)
 
 
 def read_tei(fields: dict[str, Any]) -> EmbedRequest:

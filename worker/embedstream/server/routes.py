@@ -14,10 +14,13 @@ from starlette.responses import Response
 from embedstream.engine.jobs import Embedding, EngineInfo
 from embedstream.errors import SettingsError, StoreError
 from embedstream.messages.encode import pack
-from embedstream.server.follower import Follower, Pair
+from embedstream.server.follower import Follower
+from embedstream.server.pair import Pair
 from embedstream.server.requests import MAX_TEXTS, EmbedRequest, RequestError, SearchRequest, read_search
 from embedstream.stores.base import Hit, ResultTooLarge
 from embedstream.stores.conditions import MetadataFilter
+
+_FINGERPRINT_HEADER = "x-embedstream-fingerprint"
 
 
 class Routes:
@@ -29,8 +32,9 @@ class Routes:
         self._started_at = int(time.time())
 
     async def openai(self, http: Request, request: EmbedRequest) -> Response:
-        pair = _pair_of(self._first)
-        info, embeddings = pair.queries.info, await self._embed(pair, http, request)
+        with _pair_of(self._first).in_use() as pair:
+            _refuse_other_model(pair, request.model)
+            info, embeddings = pair.queries.info, await self._embed(pair, http, request)
         vectors: list[Any] = [each.vector for each in embeddings]
         if request.as_base64:
             vectors = [base64.b64encode(vector.astype("<f4").tobytes()).decode() for vector in vectors]
@@ -47,8 +51,8 @@ class Routes:
         )
 
     async def tei(self, http: Request, request: EmbedRequest) -> Response:
-        pair = _pair_of(self._first)
-        info, embeddings = pair.queries.info, await self._embed(pair, http, request)
+        with _pair_of(self._first).in_use() as pair:
+            info, embeddings = pair.queries.info, await self._embed(pair, http, request)
         vectors = np.stack([each.vector for each in embeddings])
         if request.normalize is not None:
             lengths = np.linalg.norm(vectors, axis=1, keepdims=True)
@@ -63,14 +67,14 @@ class Routes:
         return read_search(fields)
 
     async def search(self, http: Request, request: SearchRequest) -> Response:
-        pair = _pair_of(self._follower_of(request.collection))
-        assert pair.searches
-        used = pair.query_prompt.current
-        reply = await self._search(pair, http, request)
-        # The search has read the collection's manifest, which may record a new prompt for queries. If the
-        # prompt has changed, we search again with the new prompt.
-        pair.query_prompt.follow(pair.searches.manifest)
-        return reply if pair.query_prompt.current == used else await self._search(pair, http, request)
+        with _pair_of(self._follower_of(request.collection)).in_use() as pair:
+            assert pair.searches
+            used = pair.query_prompt.current
+            reply = await self._search(pair, http, request)
+            # The search has read the collection's manifest, which may record a new prompt for queries. If the
+            # prompt has changed, we search again with the new prompt.
+            pair.query_prompt.follow(pair.searches.manifest)
+            return reply if pair.query_prompt.current == used else await self._search(pair, http, request)
 
     def _follower_of(self, collection: str | None) -> Follower:
         if collection is None and len(self._collections) == 1:
@@ -104,10 +108,7 @@ class Routes:
         return _reply(info, orjson.dumps({"object": "list", "data": [self._openai_model(info)]}))
 
     def model(self) -> Response:
-        """Answers GET /v1/models/NAME with the model that we serve, whatever NAME is.
-
-        The routes that embed texts also ignore the model's name in a request.
-        """
+        """Answers GET /v1/models/NAME with the model that we serve, whatever NAME is."""
         info = _pair_of(self._first).queries.info
         return _reply(info, orjson.dumps(self._openai_model(info)))
 
@@ -135,13 +136,24 @@ class Routes:
             "version": version("embedstream"),
             "dimensions": info.dimensions,
             "fingerprint": info.fingerprint,
+            "collection": pair.searches and pair.searches.collection,
         }
         return _reply(info, orjson.dumps(reply))
 
     async def _embed(self, pair: Pair, http: Request, request: EmbedRequest) -> list[Embedding]:
         info = pair.queries.info
         if request.dimensions not in (None, info.dimensions):
-            raise RequestError(400, f"dimensions must be {info.dimensions}, as set when the server started.")
+            raise RequestError(
+                400, f"dimensions must be {info.dimensions}, the length of the model's vectors."
+            )
+        if http.headers.get(_FINGERPRINT_HEADER, info.fingerprint) != info.fingerprint:
+            raise RequestError(409, f"The server's model has another fingerprint: {info.fingerprint}.")
+        if pair.lacks_prompt and request.prompt_name is None:
+            raise RequestError(
+                409,
+                "The documents' prompt was too long to be recorded in the collection. Give a prompt_name, or "
+                "use a server that has the worker's settings and no --store.",
+            )
         prompt_name = pair.query_prompt.resolve(request.prompt_name)
         embeddings = await pair.queries.embed(request.texts, prompt_name, http.is_disconnected)
         if not (self._truncates if request.truncate is None else request.truncate):
@@ -152,8 +164,20 @@ class Routes:
 
 def _pair_of(follower: Follower) -> Pair:
     if follower.pair is None:
-        raise RequestError(503, "The model is loading.")
+        raise RequestError(503, f"The server has no model yet: it is {follower.not_ready}.")
     return follower.pair
+
+
+def _refuse_other_model(pair: Pair, name: str | None) -> None:
+    """Keeps a caller that asks for one model from getting another model's vectors after a switch.
+
+    OpenAI's clients must send some name, so only a hub id or a path counts as asking for a model.
+    """
+    if pair.is_alias and name and "/" in name and name != (ours := _identity(pair.queries.info)["model"]):
+        raise RequestError(
+            409,
+            f"This server follows an alias, whose model is now {ours}. To accept any model, name the alias.",
+        )
 
 
 def _identity(info: EngineInfo) -> dict[str, str]:
@@ -163,7 +187,7 @@ def _identity(info: EngineInfo) -> dict[str, str]:
 
 def _reply(info: EngineInfo, body: bytes, embeddings: Sequence[Embedding] = ()) -> Response:
     headers = {
-        "x-embedstream-fingerprint": info.fingerprint,
+        _FINGERPRINT_HEADER: info.fingerprint,
         "x-embedstream-truncated": str(sum(each.truncated for each in embeddings)),
     }
     return Response(body, headers=headers, media_type="application/json")

@@ -15,10 +15,10 @@ from embedstream.config.settings import StoreSettings
 from embedstream.engine.jobs import EngineInfo, Vectors
 from embedstream.messages.manifest import Manifest
 from embedstream.stores import make_store
-from embedstream.stores.base import Hit, ResultTooLarge, Store, StoreUnavailable
+from embedstream.stores.base import Checkpoint, Hit, ResultTooLarge, Store, StoreUnavailable
 from embedstream.stores.conditions import MetadataFilter
-from embedstream.stores.search import check_model
-from embedstream.waiting import in_thread
+from embedstream.stores.search import check_checkpoint, require_checkpoint
+from embedstream.waiting import at_most, in_thread
 
 T = TypeVar("T")
 CONNECTIONS = 8
@@ -30,21 +30,50 @@ SEARCH_TIMEOUT_SECONDS, CHECK_TIMEOUT_SECONDS = 30, 5
 
 class Searches:
     def __init__(self, settings: StoreSettings) -> None:
+        self.collection = settings.collection
         self.manifest: Manifest | None = None  # the collection's manifest, as last read
+        self._is_plain = False  # whether we have seen a collection, and not an alias, under this name
         # A qdrant:/// URL names a local folder, which only one client can open at a time. So all calls share
         # a single connection.
-        if settings.store.startswith("qdrant:///"):
+        self._is_folder = settings.store.startswith("qdrant:///")
+        self._target_in_folder: str | None = None
+        if self._is_folder:
             self._small = self._large = self._checking = _Pool(settings, 1)
         else:  # `check` has its own connection, so that /readyz does not fail when searches fill the pool.
             self._small, self._large = _Pool(settings, CONNECTIONS), _Pool(settings, 1)
             self._checking = _Pool(settings, 1)
+        self.store_name = self._checking.store_name
+
+    async def alias_target(self) -> str | None:
+        return await self._checking.run(self._alias_target, CHECK_TIMEOUT_SECONDS)
+
+    def _alias_target(self, store: Store) -> str | None:
+        target = self._target_in_folder or store.alias_target()
+        if target and self._is_folder:
+            # The target's own connection needs the folder. While that is open, no one can move the alias.
+            self._target_in_folder = target
+            store.close()
+        return target
+
+    async def checkpoint(self) -> Checkpoint:
+        return await self._checking.run(require_checkpoint, CHECK_TIMEOUT_SECONDS)
 
     async def check(self, model: EngineInfo) -> None:
         """Raises the error that a search would raise now, if there is any."""
         await self._checking.run(lambda store: self._check_model(store, model), CHECK_TIMEOUT_SECONDS)
 
     def _check_model(self, store: Store, model: EngineInfo) -> None:
-        self.manifest = check_model(store, model.fingerprint, model.computation)
+        # We never search through an alias, since it could move between this check and the search.
+        if not self._is_plain and self._alias_target(store):
+            raise StoreUnavailable(f"The server has yet to load the model for the alias {self.collection}.")
+        checkpoint = require_checkpoint(store)
+        self._is_plain = True
+        self.manifest = check_checkpoint(checkpoint, store.name, model)
+
+    async def close(self) -> None:
+        """Closes the connections. No search may start after this call."""
+        for pool in {self._small, self._large, self._checking}:
+            await pool.close()
 
     async def search(
         self,
@@ -81,8 +110,15 @@ class _Pool:
 
     def __init__(self, settings: StoreSettings, size: int) -> None:
         self._idle = asyncio.LifoQueue[Store]()
-        for _ in range(size):
-            self._idle.put_nowait(make_store(settings))
+        stores = [make_store(settings) for _ in range(size)]
+        self._size, self.store_name = size, stores[0].name
+        for store in stores:
+            self._idle.put_nowait(store)
+
+    async def close(self) -> None:
+        async with at_most(CHECK_TIMEOUT_SECONDS):  # A connection whose call hangs is abandoned.
+            for _ in range(self._size):
+                await in_thread((await self._idle.get()).close)
 
     async def run(self, call: Callable[[Store], T], timeout: float) -> T:
         loop = asyncio.get_running_loop()

@@ -12,6 +12,7 @@ from typing import Any
 from embedstream.config.parts import ReaderSettings
 from embedstream.config.settings import ServerSettings
 from embedstream.engine.core import Engine
+from embedstream.engine.jobs import EngineInfo
 from embedstream.errors import SettingsError
 from embedstream.http_server import HttpServer, listen
 from embedstream.lifecycle import Lifecycle
@@ -61,20 +62,22 @@ async def serve(
     If `engine` is given, the server loads no model, and never changes or closes this one. The engine must not
     have been started, and must not chunk: `engine.sibling(query_model(settings))` gives such an engine.
     """
-    followers = _followers(streams, lifecycle)
+    followers = _followers(settings, streams, lifecycle)
     routes = Routes(followers, truncates=streams[0].truncates, max_requests=MAX_REQUESTS)
     listener = listen(settings.host, settings.port, "--port or --host")
     app = App(routes, health or lifecycle.health, _access_for(listener, settings), Admission(MAX_REQUESTS))
     server = HttpServer(app, MAX_CONNECTIONS)
     serving = asyncio.create_task(server.serve([listener]))
     try:
-        await first_of(serving, _run(settings, followers, lifecycle, engine), lifecycle.stopping.wait())
+        await first_of(serving, _run(followers, lifecycle, engine), lifecycle.stopping.wait())
     finally:
         server.should_exit = True
         await first_of(serving, lifecycle.stopping_at_once.wait())
 
 
-def _followers(streams: Sequence[ReaderSettings], lifecycle: Lifecycle) -> list[Follower]:
+def _followers(
+    settings: ServerSettings, streams: Sequence[ReaderSettings], lifecycle: Lifecycle
+) -> list[Follower]:
     """Returns a follower for each collection. If no stream has a store, one follower holds only the model."""
     by_name: dict[str, ReaderSettings] = {}
     for stream in [each for each in streams if each.store.store] or streams[:1]:
@@ -87,7 +90,12 @@ def _followers(streams: Sequence[ReaderSettings], lifecycle: Lifecycle) -> list[
     def update_readiness() -> None:
         lifecycle.set_ready(next(filter(None, (each.not_ready for each in followers)), None))
 
-    followers = [Follower(stream, update_readiness) for stream in by_name.values()]
+    def on_first_model(info: EngineInfo) -> None:
+        if all(each.pair for each in followers):
+            gc.freeze()
+            _log_started(settings, info)
+
+    followers = [Follower(stream, update_readiness, on_first_model) for stream in by_name.values()]
     update_readiness()
     return followers
 
@@ -100,21 +108,15 @@ def _access_for(listener: socket.socket, settings: ServerSettings) -> Access:
 
 
 async def _run(
-    settings: ServerSettings,
-    followers: list[Follower],
-    lifecycle: Lifecycle,
-    engine: Awaitable[Engine[Any]] | None,
+    followers: list[Follower], lifecycle: Lifecycle, engine: Awaitable[Engine[Any]] | None
 ) -> None:
     shared = Queries(await engine) if engine else None
     await all_of(follower.start(shared) for follower in followers)
-    gc.freeze()
-    _log_started(settings, followers[0])
     await first_of(_watch_models(followers, lifecycle), *(follower.run() for follower in followers))
 
 
-def _log_started(settings: ServerSettings, follower: Follower) -> None:
-    assert follower.pair
-    fields = {"host": settings.host, "port": settings.port, **vars(follower.pair.queries.info)}
+def _log_started(settings: ServerSettings, info: EngineInfo) -> None:
+    fields = {"host": settings.host, "port": settings.port, **vars(info)}
     log.info(
         "Listening on %(host)s:%(port)d. Model %(model)s: %(dimensions)d dimensions, up to %(max_tokens)d "
         "tokens, fingerprint %(fingerprint)s. Backend %(backend)s on %(device)s in %(dtype)s.",
@@ -127,7 +129,7 @@ async def _watch_models(followers: list[Follower], lifecycle: Lifecycle) -> None
     """If an engine stops, raises the engine's error. While a forward pass hangs, makes /healthz fail."""
 
     def check() -> None:
-        models = [follower.pair.queries for follower in followers if follower.pair]
+        models = [pair.queries for each in followers for pair in (each.pair, each.previous) if pair]
         for queries in models:
             if queries.failed.done():
                 queries.failed.result()

@@ -28,30 +28,34 @@ def require_checkpoint(store: Store) -> Checkpoint:
 
 
 def refuse_other_fingerprint(store: Store, fingerprint: str) -> None:
-    check_model(store, fingerprint, "")
+    _check_fingerprint(require_checkpoint(store), store.name, fingerprint)
 
 
-def check_model(store: Store, fingerprint: str, computation: str) -> Manifest | None:
-    """Raises SettingsError unless the store's vectors come from the same model as the query's.
+def check_checkpoint(checkpoint: Checkpoint, store: str, model: EngineInfo) -> Manifest | None:
+    """Raises SettingsError unless the collection's vectors come from the same model as the query's.
 
-    Returns the manifest that the sink has copied into the store, if there is one.
+    `store` is the collection's name, for errors. Returns the manifest that the sink has copied into the
+    collection, if there is one.
 
-    Call this for every search, because a user may swap collections while the server runs. The collection that
-    takes over the name may hold another model's vectors.
+    Call this for every search, because a user may replace a collection while the server runs. The collection
+    that takes over the name may hold another model's vectors.
     """
-    checkpoint = require_checkpoint(store)
-    if checkpoint.fingerprint != fingerprint:
-        raise SettingsError(
-            f"The fingerprint of {store.name} is {checkpoint.fingerprint}, but this model's is "
-            f"{fingerprint}, so their vectors cannot be compared.\n{_SAME_MODEL_FIX}"
-        )
+    _check_fingerprint(checkpoint, store, model.fingerprint)
     manifest = Manifest.decode(checkpoint.manifest) if checkpoint.manifest else None
-    if manifest and (difference := manifest.computation_difference(computation)):
+    if manifest and (difference := manifest.computation_difference(model.computation)):
         raise SettingsError(
-            f"The vectors in {store.name} were computed with {difference}, so they cannot be compared.\n"
+            f"The vectors in {store} were computed with {difference}, so they cannot be compared.\n"
             f"{_SAME_MODEL_FIX}"
         )
     return manifest
+
+
+def _check_fingerprint(checkpoint: Checkpoint, store: str, fingerprint: str) -> None:
+    if checkpoint.fingerprint != fingerprint:
+        raise SettingsError(
+            f"The fingerprint of {store} is {checkpoint.fingerprint}, but this model's is "
+            f"{fingerprint}, so their vectors cannot be compared.\n{_SAME_MODEL_FIX}"
+        )
 
 
 class QueryPrompt:

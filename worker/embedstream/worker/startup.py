@@ -50,6 +50,7 @@ from embedstream.messages.manifest import (
     incomplete_cure,
     lost_state_error,
 )
+from embedstream.messages.model_record import ModelRecord, with_record
 from embedstream.messages.types import Document
 from embedstream.waiting import in_thread
 from embedstream.worker.renaming import find_recent_renaming, find_renaming
@@ -158,7 +159,12 @@ def check_output(settings: Settings, model: EngineInfo, output: OutputState) -> 
         prompt_is_adopted=_is_adopted(abbreviate(model.prompt), output),
         has_unversioned_results=_has_unversioned_results(settings, output),
     )
-    ours = _with_history(ours, output)
+    ours = with_record(_with_history(ours, output), _model_record(settings, model))
+    if not ours.model_record:
+        warnings.append(
+            "The names, paths and prompts are too long for the manifest to record the model as well. So "
+            "`search` and `serve` need this worker's model settings."
+        )
     if output.history.output_is_new and (output.history.removed or output.history.was_deleted):
         warnings.append(_lost_start_warning(ours, output.history))
     for find in (
@@ -179,6 +185,22 @@ def check_output(settings: Settings, model: EngineInfo, output: OutputState) -> 
             )
     has_our_results = output.latest is not None and not ours.conflict_with(output.latest)
     return StartupPlan(settings, ours, has_our_results, warnings)
+
+
+def _model_record(settings: Settings, model: EngineInfo) -> ModelRecord:
+    is_onnx = model.backend == "onnx"
+    return ModelRecord(
+        model.source,
+        model.max_tokens,
+        revision=model.revision,
+        pooling=settings.pooling,
+        normalize=settings.normalize,
+        dimensions=settings.dimensions,
+        onnx=is_onnx,
+        onnx_file=settings.onnx_file if is_onnx else None,
+        prompt=None if abbreviate(model.prompt) == model.prompt else model.prompt,
+        metadata_field=settings.metadata_field[0] if len(settings.metadata_field) == 1 else None,
+    )
 
 
 def _is_adopted(prompt: str, output: OutputState) -> bool:
