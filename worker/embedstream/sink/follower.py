@@ -9,6 +9,8 @@ checkpoint stays unchanged for --session-timeout seconds, the sink that is stand
 
 Before it writes a page, the sink checks the output for two kinds of loss: lost results that the store still
 needs (completeness.py), and lost results that the store has already applied (undo.py).
+
+During a first fill the collection has no vector index. indexer.py builds the index, beside this loop.
 """
 
 import asyncio
@@ -25,15 +27,16 @@ from embedstream.brokers.feed import Feed, FeedPage, Position
 from embedstream.messages.manifest import Manifest
 from embedstream.retry import ExponentialBackoff, WarningLimiter
 from embedstream.sink.completeness import incomplete_error, loss_before
+from embedstream.sink.indexer import Indexer
 from embedstream.sink.losses import WITHOUT_SKIPPING, Loss
 from embedstream.sink.order import Changes, changes_of
 from embedstream.sink.progress import SinkProgress
 from embedstream.sink.undo import Undo
 from embedstream.sink.writer import CheckpointChanged, CheckpointWriter
-from embedstream.stores.base import Checkpoint, Store, StoreUnavailable
+from embedstream.stores.base import Checkpoint, IndexState, Store, StoreUnavailable
 from embedstream.stores.rows import Writes
 from embedstream.telemetry import metrics
-from embedstream.waiting import at_most, in_thread
+from embedstream.waiting import all_of, at_most, in_thread
 
 log = logging.getLogger(__name__)
 
@@ -62,6 +65,7 @@ class Follower:
         self.standing_by = False
         self.waiting_since: float | None = None  # when the store call in progress began
         self.store_is_unavailable = False
+        self.indexer = Indexer(feed, store, self.has_reached, lambda: self.standing_by)
         self._feed, self._store, self._progress = feed, store, progress
         self._output, self._session_timeout = output, session_timeout
         self._allow_incomplete, self._accepted_loss = allow_incomplete, ""
@@ -69,6 +73,7 @@ class Follower:
         self._manifest: Manifest | None = None
         self._manifest_read_at: float | None = None
         self._position_verified = False
+        self._blocked_at = -math.inf  # when we last saw an index build that blocks writes
         self._warnings = WarningLimiter(_WARN_EVERY_SECONDS)
 
     @property
@@ -96,6 +101,9 @@ class Follower:
         process exits before the write has advanced the checkpoint, the next sink repeats the write.
         """
         self._writer.model = model
+        await all_of([self._apply_output(), self.indexer.run()])
+
+    async def _apply_output(self) -> None:
         backoff = ExponentialBackoff(_FIRST_DELAY_SECONDS, _MAX_DELAY_SECONDS)
         while True:
             reached = self.position
@@ -122,7 +130,7 @@ class Follower:
             log.info("Another sink is writing to %s. Standing by.", self._store.name)
         self.standing_by = self._position_verified = True
         moved_at = time.monotonic()
-        while saved and time.monotonic() - moved_at < self._session_timeout:
+        while saved and time.monotonic() - max(moved_at, self._blocked_at) < self._session_timeout:
             version_token, end = saved.version_token, await self._feed.end()
             await self._refresh_manifest()
             await asyncio.sleep(POLL_SECONDS)
@@ -141,9 +149,28 @@ class Follower:
 
     async def _load(self) -> Checkpoint | None:
         await self._call_store(self._writer.load)
+        # While an index build blocks writes, no sink can make progress. So we neither write nor take over.
+        while await self._read_index_state() is IndexState.BLOCKING_WRITES:
+            self._report_available()
+            await asyncio.sleep(POLL_SECONDS)
+            await self._call_store(self._writer.load)
+            self._blocked_at = time.monotonic()
         saved = self._writer.saved
         self.position, self._position_verified = saved.position if saved else Position(), self.standing_by
         return saved
+
+    async def _read_index_state(self) -> IndexState:
+        state, dimensions = IndexState.READY, 0
+        if saved := self._writer.saved:
+            dimensions = saved.dimensions
+            state = await self._call_store(partial(self._store.index_state, dimensions))
+        self.indexer.note_state(state, dimensions)
+        return state
+
+    async def _defer_index_for_first_fill(self, changes: Changes, saved: Checkpoint) -> None:
+        max_rows = self.indexer.note_page(self._writer.new_rows, changes.delay_seconds, not saved.filled)
+        if max_rows and await self._call_store(partial(self._store.defer_index, max_rows)):
+            self.indexer.note_state(IndexState.MISSING, saved.dimensions)
 
     async def _follow(self) -> Position:
         """Applies pages until it finds a rollback, which means that the output has lost results that we read.
@@ -172,9 +199,13 @@ class Follower:
                 # is still the right one to undo to.
                 if start.undoing:
                     return replace(start, origin=page.position.origin)
+                existed = writer.saved is not None
                 writes, superseded = await self._call_store(partial(writer.plan, changes, page.position))
                 reading = asyncio.create_task(self._read())
                 if writer.saved:
+                    if not existed:
+                        await self._read_index_state()
+                    await self._defer_index_for_first_fill(changes, writer.saved)
                     await self._call_store(partial(writer.save, writes, page.position, manifest))
                 else:
                     # The collection does not exist yet. Any vector would have caused it to be created, so

@@ -72,6 +72,7 @@ class Changes:
     # so that an error can point at a result from the wrong model.
     fingerprints: dict[tuple[str, int], str] = field(default_factory=dict)
     unreadable: list[str] = field(default_factory=list)  # the positions of the records that are not results
+    delay_seconds: float = 0  # how long after its input the page's last result was published
 
     @property
     def ids(self) -> list[str]:
@@ -93,6 +94,8 @@ def changes_of(records: Iterable[Record]) -> Changes:
         )
         if row:
             changes.fingerprints.setdefault((result["fingerprint"], len(row.vector)), record.source)
+            if isinstance(input_ms := result.get("timestamp"), int):
+                changes.delay_seconds = (record.timestamp_ms - input_ms) / 1000
     return changes
 
 

@@ -61,6 +61,7 @@ class CheckpointWriter:
         self.saved: Checkpoint | None = None  # the checkpoint that we last read or wrote
         # The fingerprint and dimensions of the workers' model, if we know them before the first vector.
         self.model: tuple[str, int] | None = None
+        self.new_rows = 0  # about how many rows the collection gains from the page that was planned last
         self._store, self._output = store, output
         self._write_numbers = itertools.count()
         self._has_dropped_deletes = False
@@ -111,7 +112,9 @@ class CheckpointWriter:
         # If the checkpoint is at the start of the output, the write discards all saved versions. So we do not
         # read them in that case.
         stored = self._store.versions(changes.ids) if changes.rows and before.position.positions else {}
-        return resolve(changes.rows, stored, is_exhaustive=not versions_from(before))
+        writes, superseded = resolve(changes.rows, stored, is_exhaustive=not versions_from(before))
+        self.new_rows = sum(row.id not in stored for row in writes.rows) - len(writes.deletes)
+        return writes, superseded
 
     def save(self, writes: Writes, position: Position, manifest: Manifest | None = None) -> None:
         """Applies the writes and moves the checkpoint. Raises CheckpointChanged if the store refuses."""

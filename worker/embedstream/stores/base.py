@@ -16,6 +16,7 @@ and the next call connects again.
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from enum import Enum, auto
 from typing import Any, NamedTuple, Protocol
 
 import orjson
@@ -117,6 +118,15 @@ class Hit(NamedTuple):
     document_id: str  # the same as `id`, unless the row is a chunk
 
 
+class IndexState(Enum):
+    """The state of a collection's vector index. Until the index is ready, a search reads every vector."""
+
+    READY = auto()  # The index exists, or there is no index for a sink to build.
+    MISSING = auto()
+    BUILDING = auto()
+    BLOCKING_WRITES = auto()  # The index is being built in a way that makes writes wait.
+
+
 class Store(Protocol):
     name: str  # such as "the table vectors at postgresql://host/db"
     batch_rows: int  # the maximum number of rows in one write
@@ -140,7 +150,25 @@ class Store(Protocol):
         """Returns whether the collection has no rows, apart from rows with the ids in `ignoring`."""
 
     def create(self, checkpoint: Checkpoint) -> None:
-        """Creates the collection, its vector index and this checkpoint, unless another sink has done so."""
+        """Creates the collection and this checkpoint, unless another sink has done so.
+
+        The store may leave out the vector index until `build_index` is called.
+        """
+
+    def index_state(self, dimensions: int) -> IndexState:
+        """Returns the state of the vector index. Call `prepare` or `create` first."""
+
+    def defer_index(self, max_rows: int) -> bool:
+        """Turns off a vector index that a sink has built, if the collection has at most `max_rows` rows.
+
+        Returns whether the index is now missing. The user's own index is never turned off.
+        """
+
+    def build_index(self, dimensions: int) -> IndexState:
+        """Builds a missing vector index, and returns its state. Call it again until the state is READY.
+
+        The method uses its own connections, so other methods can be called from another thread meanwhile.
+        """
 
     def check_can_write(self, dimensions: int) -> None:
         """Raises the error that `create` or `write` would raise, as far as the store can tell.

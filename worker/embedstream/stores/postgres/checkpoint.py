@@ -29,6 +29,7 @@ from psycopg import Connection, errors, pq, sql
 
 from embedstream.stores.base import Checkpoint
 from embedstream.stores.postgres.extension import Pgvector
+from embedstream.stores.postgres.index import running_build
 from embedstream.stores.postgres.schema import CHECKPOINT_TABLE, DIGEST, VERSION_TABLE
 from embedstream.stores.postgres.table import VectorTable
 
@@ -182,18 +183,27 @@ class CheckpointTable:
             )
         self.save(connection, checkpoint.at_start(), checksum, witnesses)
 
-    def label(self, connection: Connection[Any], checkpoint: Checkpoint) -> None:
-        """Writes the label, and keeps any comment of the user's own.
+    def label(self, connection: Connection[Any], checkpoint: Checkpoint) -> bool:
+        """Writes the label, and keeps any comment of the user's own. Returns False to be called again later.
 
         Only a table's owner can set a comment, so a sink with another role leaves the table unlabeled.
+        A comment also needs a lock that an index build holds, and we must not wait for the build.
         """
         comment, label = self._read_comment(connection)
-        if label != (wanted := checkpoint.at_start().encode()):
-            text = sql.Literal(f"{comment}\n{_LABEL_PREFIX}{wanted}".removeprefix("\n"))
+        if label == (wanted := checkpoint.at_start().encode()):
+            return True
+        if running_build(connection, self._table):
+            return False
+        text = sql.Literal(f"{comment}\n{_LABEL_PREFIX}{wanted}".removeprefix("\n"))
+        try:
             with contextlib.suppress(errors.InsufficientPrivilege), connection.transaction():
+                connection.execute("SET LOCAL lock_timeout = '2s'")  # enough for an autovacuum to give way
                 connection.execute(
                     self._table.format("COMMENT ON COLUMN {table}.embedding IS {text}", text=text)
                 )
+        except errors.LockNotAvailable:
+            return False
+        return True
 
     def _read_row(self, connection: Connection[Any], same_rows: str) -> Any:
         query = self._table.format(_READ, same_rows=self._table.format(same_rows))

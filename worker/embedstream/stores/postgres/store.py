@@ -1,7 +1,7 @@
 """A store in PostgreSQL with pgvector.
 
 checkpoint.py explains how the checkpoint survives restores, versions.py does the same for the rows' versions,
-and writing.py explains a write.
+writing.py explains a write, and index.py explains how the vector index is built.
 """
 
 import contextlib
@@ -14,7 +14,7 @@ from typing import Any
 from urllib.parse import unquote
 
 import psycopg
-from psycopg import errors, sql
+from psycopg import sql
 
 from embedstream.config.settings import StoreSettings
 from embedstream.config.urls import split_url
@@ -27,6 +27,7 @@ from embedstream.stores.base import (
     SWEEP_SECONDS,
     Checkpoint,
     Hit,
+    IndexState,
     ResultTooLarge,
     StoreUnavailable,
     foreign_collection_error,
@@ -35,8 +36,9 @@ from embedstream.stores.conditions import MetadataFilter
 from embedstream.stores.postgres import aliases, reading, schema, versions
 from embedstream.stores.postgres.checkpoint import MIN_WITNESSES, CheckpointTable
 from embedstream.stores.postgres.extension import Binary, BinaryDumper, Pgvector, pack_vector
+from embedstream.stores.postgres.index import MAX_HALF_INDEXED, HnswIndex, indexed_distance
 from embedstream.stores.postgres.schema import CHECKPOINT_TABLE, VERSION_TABLE
-from embedstream.stores.postgres.table import DISTANCE, VectorTable, indexed_distance, transaction
+from embedstream.stores.postgres.table import DISTANCE, VectorTable, transaction
 from embedstream.stores.postgres.values import json_path, key_of, keys_of, reported_id
 from embedstream.stores.postgres.writing import PageWriter
 from embedstream.stores.rows import IndexRow, StoredRow, Writes
@@ -101,13 +103,14 @@ class PostgresStore:
 
     def __init__(self, settings: StoreSettings) -> None:
         self.name = f"the table {settings.collection} at {settings.store_address}"
-        self._url = split_url(settings.store)
+        self._settings, self._url = settings, split_url(settings.store)
         self._table = VectorTable(settings.collection, self.name)
         self._checkpoints = CheckpointTable(self._table, self.name)
         self._connection: psycopg.Connection[Any] | None = None
         self._pgvector: Pgvector | None = None
         self._columns_checked = False  # whether we have checked the columns on the current connection
-        self._cannot_index = False
+        self._index = HnswIndex(self._table, self.name)
+        self._label_is_due = False
         self._next_sweep_at = -math.inf
 
     def checkpoint(self) -> Checkpoint | None:
@@ -132,8 +135,7 @@ class PostgresStore:
                     schema.set_up(connection, self.name)
                 with transaction(connection):
                     self._checkpoints.reconcile(connection, self._extension(connection))
-            self._checkpoints.label(connection, checkpoint)
-            self._ensure_index(connection, checkpoint.dimensions)
+            self._label_is_due = not self._checkpoints.label(connection, checkpoint)
 
     def is_empty(self, ignoring: Sequence[str] = ()) -> bool:
         query = self._table.format("SELECT FROM {table} WHERE id <> ALL($1::text[]) LIMIT 1")
@@ -149,6 +151,23 @@ class PostgresStore:
                     self._table.create(connection, self._extension(connection), checkpoint.dimensions)
                     self._checkpoints.save(connection, checkpoint)
             self.prepare()
+        if checkpoint.dimensions > MAX_HALF_INDEXED:
+            log.warning(
+                "pgvector cannot index %d dimensions, so each search reads the whole table.",
+                checkpoint.dimensions,
+            )
+
+    def index_state(self, dimensions: int) -> IndexState:
+        with self._connected() as connection:
+            return self._index.state(connection, dimensions)
+
+    def defer_index(self, max_rows: int) -> bool:
+        with self._connected() as connection:
+            return self._index.drop_if_small(connection, max_rows)
+
+    def build_index(self, dimensions: int) -> IndexState:
+        with contextlib.closing(PostgresStore(self._settings)) as other, other._connected() as connection:
+            return self._index.build(connection, self._connect, other._extension(connection), dimensions)
 
     def check_can_write(self, dimensions: int) -> None:
         with self._connected() as connection, connection.transaction(force_rollback=True):
@@ -169,6 +188,8 @@ class PostgresStore:
                 return False
             if witnesses < MIN_WITNESSES:
                 self._checkpoints.choose_witnesses(connection, after)
+            if self._label_is_due:
+                self._label_is_due = not self._checkpoints.label(connection, after)
             if time.monotonic() >= self._next_sweep_at and not versions.sweep(connection):
                 self._next_sweep_at = time.monotonic() + SWEEP_SECONDS
             return True
@@ -257,29 +278,6 @@ class PostgresStore:
         if not self._pgvector:
             raise StoreUnavailable(f"Cannot use {self.name}: pgvector has been removed from its database.")
         return self._pgvector
-
-    def _ensure_index(self, connection: psycopg.Connection[Any], dimensions: int) -> None:
-        """Builds the HNSW index if it is missing.
-
-        Without the index, searches are correct but slower. So a sink that cannot build it only warns.
-        """
-        if self._cannot_index or not self._table.lacks_index(connection, dimensions):
-            return
-        try:
-            with transaction(connection):
-                connection.execute("SELECT pg_advisory_xact_lock(hashtext($1))", [self._table.quoted])
-                # Another sink may have built the index while we waited for the lock.
-                if self._table.lacks_index(connection, dimensions):
-                    if not self._table.is_empty(connection):
-                        log.info("Building an HNSW index on %s. Writes wait until it is built.", self.name)
-                    self._table.create_index(connection, self._extension(connection), dimensions)
-        except (errors.InsufficientPrivilege, errors.DiskFull, errors.OutOfMemory) as error:
-            self._cannot_index = True
-            log.warning(
-                "Cannot build an HNSW index for cosine on %s, so each search reads the whole table: %s.",
-                self.name,
-                first_line(error),
-            )
 
     @contextlib.contextmanager
     def _connected(self) -> Iterator[psycopg.Connection[Any]]:

@@ -1,7 +1,6 @@
-"""Creates a PostgreSQL table of vectors and its index, or checks that an existing table is usable."""
+"""Creates a PostgreSQL table of vectors, or checks that an existing table is usable."""
 
 import contextlib
-import logging
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,10 +10,7 @@ from embedstream.errors import SettingsError
 from embedstream.stores.base import incompatible_collection_error
 from embedstream.stores.postgres.extension import Pgvector
 
-log = logging.getLogger(__name__)
-
-# pgvector's limits on dimensions: for an index, for an index in half precision, and for a column.
-MAX_INDEXED, MAX_HALF_INDEXED, MAX_DIMENSIONS = 2000, 4000, 16_000
+MAX_DIMENSIONS = 16_000  # pgvector's limit for a column
 DISTANCE = "embedding OPERATOR({pgvector}.<=>) $1::{pgvector}.vector"
 _MAX_NAME_BYTES = 63  # PostgreSQL silently truncates a longer name.
 _COLUMNS = {"id": "text", "document_id": "text", "chunk": "integer", "text": "text", "metadata": "jsonb"}
@@ -26,15 +22,6 @@ SELECT attname, regexp_replace(format_type(atttypid, atttypmod), '^.*[.]', ''), 
         AND indpred IS NULL AND indnkeyatts = 1 AND indkey[0] = attnum)
 FROM pg_attribute WHERE attrelid = to_regclass($1) AND attnum > 0 AND NOT attisdropped
 """
-# An index serves our searches only if it is a valid HNSW index on all rows, uses the cosine distance, and is
-# on the expression that a search orders by.
-_HAS_INDEX = """
-SELECT FROM pg_index
-    JOIN pg_opclass ON pg_opclass.oid = indclass[0]
-    JOIN pg_am ON pg_am.oid = opcmethod
-WHERE indrelid = to_regclass($1) AND indisvalid AND indpred IS NULL AND amname = 'hnsw'
-    AND opcname = $2 AND pg_get_indexdef(indexrelid, 1, true) LIKE $3
-"""
 
 
 class VectorTable:
@@ -45,7 +32,7 @@ class VectorTable:
                 "Give another --collection."
             )
         self._identifier, self._description = sql.Identifier(collection), description
-        self.quoted = self._identifier.as_string()
+        self.name, self.quoted = collection, self._identifier.as_string()
 
     def format(self, query: str, **parts: sql.Composable) -> sql.Composed:
         return sql.SQL(query).format(table=self._identifier, **parts)
@@ -103,43 +90,6 @@ class VectorTable:
             )
             connection.execute(self.format(f"CREATE TABLE {{table}} ({columns})", pgvector=pgvector.schema))
         self.check(connection, dimensions)
-        if dimensions > MAX_HALF_INDEXED:
-            log.warning(
-                "pgvector cannot index %d dimensions, so each search reads the whole table.", dimensions
-            )
-
-    def lacks_index(self, connection: Connection[Any], dimensions: int) -> bool:
-        """Returns whether we need to build an index, because no existing index serves our searches.
-
-        The answer is False if the vectors have too many dimensions for pgvector to index.
-        """
-        wanted = ["vector_cosine_ops", "embedding"]
-        if dimensions > MAX_INDEXED:
-            wanted = ["halfvec_cosine_ops", "%l2_normalize(embedding)::%halfvec(%"]
-        return (
-            dimensions <= MAX_HALF_INDEXED
-            and not connection.execute(_HAS_INDEX, [self.quoted, *wanted]).rowcount
-        )
-
-    def create_index(self, connection: Connection[Any], pgvector: Pgvector, dimensions: int) -> None:
-        indexed = "embedding {pgvector}.vector_cosine_ops"
-        if dimensions > MAX_INDEXED:
-            indexed = f"({_as_halfvec('embedding', dimensions)}) {{pgvector}}.halfvec_cosine_ops"
-        query = f"CREATE INDEX ON {{table}} USING hnsw ({indexed})"
-        connection.execute(self.format(query, pgvector=pgvector.schema))
-
-
-def indexed_distance(dimensions: int) -> str:
-    """Returns the SQL for the distance from the vector $1, written so that the index can serve it."""
-    if MAX_INDEXED < dimensions <= MAX_HALF_INDEXED:
-        column, query = _as_halfvec("embedding", dimensions), _as_halfvec("$1", dimensions)
-        return f"{column} OPERATOR({{pgvector}}.<=>) {query}"
-    return DISTANCE
-
-
-def _as_halfvec(vector: str, dimensions: int) -> str:
-    """Returns SQL that casts to float16. It normalizes first, since float16 overflows above 65,504."""
-    return f"{{pgvector}}.l2_normalize({vector})::{{pgvector}}.halfvec({dimensions})"
 
 
 def relation_exists(connection: Connection[Any], quoted: str) -> bool:

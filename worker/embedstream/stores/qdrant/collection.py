@@ -41,11 +41,11 @@ class Collection:
         self._indexed: set[str] = set()
         self._limits = models.StrictModeConfigOutput()
 
-    def load(self) -> bool:
-        """Reads the configuration, or returns False if the collection does not exist."""
+    def load(self) -> models.CollectionInfo | None:
+        """Reads the configuration, or returns None if the collection does not exist."""
         with self.connection.client() as client:
             if not client.collection_exists(self.name):
-                return False
+                return None
             found = client.get_collection(self.name)
         config, params = found.config, found.config.params
         if params.sharding_method == models.ShardingMethod.CUSTOM:
@@ -58,7 +58,13 @@ class Collection:
         self.batch_rows = min(
             filter(None, [MAX_BATCH_ROWS, limits.upsert_max_batchsize, limits.write_rate_limit])
         )
-        return True
+        return found
+
+    def configure(self, **changes: Any) -> None:
+        """Changes the configuration. Qdrant merges a change of `metadata` into the existing keys."""
+        with self.connection.client() as client:
+            client.update_collection(self.name, **changes)
+        self.metadata |= changes.get("metadata", {})
 
     def create(self, dimensions: int) -> None:
         shape = models.VectorParams(size=dimensions, distance=models.Distance.COSINE)

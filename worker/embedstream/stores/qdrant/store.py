@@ -35,13 +35,14 @@ from embedstream.stores.base import (
     SWEEP_SECONDS,
     Checkpoint,
     Hit,
+    IndexState,
     ResultTooLarge,
     StoreUnavailable,
     foreign_collection_error,
 )
 from embedstream.stores.conditions import MetadataFilter
 from embedstream.stores.payloads import hit_of
-from embedstream.stores.qdrant import aliases, points
+from embedstream.stores.qdrant import aliases, index, points
 from embedstream.stores.qdrant import checkpoint as checkpoints
 from embedstream.stores.qdrant.checkpoint import CheckpointCopies, Claim
 from embedstream.stores.qdrant.collection import Collection
@@ -61,7 +62,7 @@ class QdrantStore:
     def __init__(self, settings: StoreSettings) -> None:
         self.name = f"the collection {settings.collection} at {settings.store_address}"
         self._collection = Collection(settings.store, settings.collection, self.name)
-        self.batch_rows = self._collection.batch_rows
+        self._settings, self.batch_rows = settings, self._collection.batch_rows
         self._config_loaded_at = self._next_sweep_at = -math.inf
         self._next_replica_check_at = math.inf  # A reader never checks. `prepare` starts the checks.
         self._may_label = True
@@ -104,11 +105,22 @@ class QdrantStore:
     def create(self, checkpoint: Checkpoint) -> None:
         if not self._load_config():
             self._collection.create(checkpoint.dimensions)
+            index.defer(self._collection, max_rows=0, is_new=True)
         if not self._read():
             self._collection.check_shape(checkpoint.dimensions)
             self._collection.create_indexes()
             self._write_copies(checkpoint, Claim())
             self._label(checkpoint)
+
+    def index_state(self, dimensions: int) -> IndexState:
+        return index.state(self._collection)
+
+    def defer_index(self, max_rows: int) -> bool:
+        return index.defer(self._collection, max_rows)
+
+    def build_index(self, dimensions: int) -> IndexState:
+        with contextlib.closing(QdrantStore(self._settings)) as other:
+            return index.build(other._collection, self.name)
 
     def check_can_write(self, dimensions: int) -> None:
         if self._load_config():
@@ -327,16 +339,14 @@ class QdrantStore:
         collection, label = self._collection, checkpoint.at_start().encode()
         if self._may_label and collection.metadata.get(checkpoints.KEY) != label:
             try:
-                with collection.connection.client() as client:
-                    client.update_collection(collection.name, metadata={checkpoints.KEY: label})
-                collection.metadata = {checkpoints.KEY: label}
+                collection.configure(metadata={checkpoints.KEY: label})
             except Forbidden:
                 self._may_label = False
         return collection.metadata.get(checkpoints.KEY) == label
 
     def _load_config(self) -> bool:
         self._config_loaded_at = -math.inf
-        exists = self._collection.load()
+        exists = self._collection.load() is not None
         self.batch_rows = self._collection.batch_rows
         return exists
 

@@ -27,6 +27,7 @@ from embedstream.stores.aliases import refuse_chain
 from embedstream.stores.base import (
     Checkpoint,
     Hit,
+    IndexState,
     StoreUnavailable,
     foreign_collection_error,
     incompatible_collection_error,
@@ -125,6 +126,15 @@ class RedisStore:
         """Saves only the checkpoint. Redis creates a set with its first vector, and removes it when empty."""
         with self._translating_errors():
             self._client.set(self._checkpoint_key, checkpoint.encode(), nx=True)
+
+    def index_state(self, dimensions: int) -> IndexState:
+        return IndexState.READY  # A vector set always updates its index with each row.
+
+    def defer_index(self, max_rows: int) -> bool:
+        return False
+
+    def build_index(self, dimensions: int) -> IndexState:
+        return IndexState.READY
 
     def check_can_write(self, dimensions: int) -> None:
         """A vector set needs no set-up and takes any number of dimensions, so only the ACL is checked."""
