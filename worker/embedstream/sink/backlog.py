@@ -42,7 +42,7 @@ class Backlog:
             self._window_start, self._window_rows = now, 0
 
     def is_over(self, now: float, is_caught_up: bool, is_standby: bool = False) -> bool:
-        """A standby leaves the decision to the active sink, unless that sink has let its latest moment pass."""
+        """A standby waits longer than the active sink ever would, since that sink may have died."""
         rested = now - self._grew_at
         if is_standby:
             return is_caught_up and rested > MAX_REST_SECONDS + WINDOW_SECONDS
