@@ -1,4 +1,4 @@
-"""Compares a sink's rate with the store's own bulk load of the same rows, with the same index."""
+"""Compares a sink's rate with the store's own bulk load of the same rows, until both have their index."""
 
 import contextlib
 import itertools
@@ -25,18 +25,20 @@ from tests.support.stores import PostgresOutside, VectorSetOutside, redis_8
 from tests.support.worker import Worker
 
 DIMENSIONS = 384
-_ROWS = 4000
+_ROWS = {"PostgreSQL": 20_000, "Redis": 4000}
+# With the memory given, both builds of the index have the same settings.
+_POSTGRES_SETTINGS = ("fsync=on", "maintenance_work_mem=64MB")
 _ROUNDS = 3
 _TOPICS = 50
 _ENCODER = Encoder("json", DEFAULT_MODEL, FINGERPRINT, chunked=True)
 
 
 def measure(bench):
-    stores = {"PostgreSQL": (PostgresServer("fsync=on"), PostgresOutside, _copy)}
+    stores = {"PostgreSQL": (PostgresServer(*_POSTGRES_SETTINGS), PostgresOutside, _copy)}
     stores["Redis"] = (redis_8(), VectorSetOutside, _pipeline)
-    rows = list(itertools.islice(make_rows(bench.corpus["mixed"]), bench.scaled(_ROWS)))
-    rates = {}
+    counts, rates = {name: bench.scaled(count) for name, count in _ROWS.items()}, {}
     for name, (server, view, bulk_load) in stores.items():
+        rows = list(itertools.islice(make_rows(bench.corpus["mixed"]), counts[name]))
         rates[name] = found = {kind: [] for kind in ("bulk", *(outside.kind for outside in bench.brokers))}
         with server:
             for _ in range(min(bench.rounds, _ROUNDS)):
@@ -48,7 +50,7 @@ def measure(bench):
                     with fresh(view, server) as store, draining(outside, store, rows) as (seconds, *_):
                         found[outside.kind].append(len(rows) / seconds)
                 bench.say(f"Sink, {name}: { ({kind: round(each[-1]) for kind, each in found.items()}) }")
-    return {"rows": len(rows), "rates": rates}
+    return {"rows": counts, "rates": rates}
 
 
 def make_rows(texts, dimensions=DIMENSIONS):
@@ -63,7 +65,7 @@ def make_rows(texts, dimensions=DIMENSIONS):
 
 @contextlib.contextmanager
 def draining(outside, store, rows):
-    """Yields the seconds that a sink takes to store a backlog of these rows, the sink, and the output."""
+    """Yields the seconds that a sink takes to store and index a backlog of rows, the sink, and the output."""
     outside.create(output := f"vectors-{uuid.uuid4().hex[:8]}", PARTITIONS)
     sink = Worker("--broker", outside.url, "--output", output, *store.flags, command="sink", metrics=True)
     try:
@@ -76,6 +78,7 @@ def draining(outside, store, rows):
         started = time.perf_counter()
         sink.process.send_signal(signal.SIGCONT)
         sink.until(lambda: sink.metric("embedstream_messages_total", outcome="stored") == count, 900)
+        sink.until(lambda: sink.get("/readyz")[0] == 200, 900)
         yield time.perf_counter() - started, sink, output
     finally:
         sink.kill()
@@ -105,7 +108,7 @@ def _result(outside, number, row):
 
 
 def _copy(store, rows):
-    """Loads the rows with binary COPY, which cannot update or delete."""
+    """Loads the rows with binary COPY, which cannot update or delete, and then builds the index."""
     with store.ours() as ours:
         ours.create(Checkpoint("bench", FINGERPRINT, DIMENSIONS, "bench.0"))
     with psycopg.connect(store.url) as connection:
@@ -114,6 +117,7 @@ def _copy(store, rows):
             copy.set_types(["text", "text", "int4", "text", "jsonb", "vector"])
             for name, text, metadata, vector in rows:
                 copy.write_row([f"{name}#0", name, 0, text, metadata, vector])
+        connection.execute("CREATE INDEX ON rows USING hnsw (embedding vector_cosine_ops)")
 
 
 def _pipeline(store, rows):

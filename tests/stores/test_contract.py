@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import time
 import tracemalloc
 from dataclasses import replace
 from decimal import Decimal
@@ -15,7 +16,7 @@ from embedstream.errors import SettingsError, StoreError
 from embedstream.messages.parse import LongNumber
 from embedstream.messages.records import Record
 from embedstream.sink.order import changes_of, resolve
-from embedstream.stores.base import Checkpoint, ResultTooLarge
+from embedstream.stores.base import Checkpoint, IndexState, ResultTooLarge
 from embedstream.stores.conditions import MAX_TERMS, MetadataFilter
 from tests.support.results import FINGERPRINT, deletion, result, vector_of
 from tests.support.stores import KINDS
@@ -51,6 +52,9 @@ def apply(ours, page):
         ours.create(Checkpoint("out", FINGERPRINT, len(page.rows[0].vector), "test.0"))
     ours.prepare()
     before = ours.checkpoint()
+    if ours.index_state(before.dimensions) is not IndexState.READY:
+        while ours.build_index(before.dimensions) is not IndexState.READY:
+            time.sleep(0.01)
     if before.filled and ours.is_empty():
         before = replace(before, position=Position(), filled=False)
     assert ours.write(page, before, later(before))

@@ -9,7 +9,7 @@ import pytest
 
 from embedstream.errors import SettingsError, StoreError
 from embedstream.stores.base import StoreUnavailable
-from embedstream.stores.postgres.table import indexed_distance
+from embedstream.stores.postgres.index import indexed_distance
 from tests.stores.test_contract import found, later, put, writes
 from tests.support.results import result, vector_of
 from tests.support.stores import PostgresOutside

@@ -154,6 +154,7 @@ def test_sinks_that_start_together_set_up_the_tables_once(postgres_server, migra
             saved = ours.checkpoint()
             start.wait()
             ours.prepare() if saved else ours.create(Checkpoint("out", FINGERPRINT, 8, f"sink-{number}.0"))
+            ours.build_index(8)
             return ours.checkpoint().version_token
 
     with ThreadPoolExecutor(4) as pool:

@@ -11,6 +11,7 @@ It speaks the part of the REST API that we use, and follows these rules of the s
   absent point is always inserted. Strict mode needs no index for that filter.
 - Each replica evaluates a filter itself. A read asks one replica. With `consistency=all`, it returns only
   the points that are equal on all replicas, and fails if a replica is down.
+- The status grey means that optimizations are pending. An update of the optimizers' settings starts them.
 - Strong ordering fails while the highest peer is down.
 - Strict mode limits upserts, queries, the points in all, the rate of writes, and filters without an index.
 """
@@ -31,7 +32,6 @@ import numpy as np
 
 _DONE = {"operation_id": 0, "status": "completed"}
 _FIXED_CONFIG = {
-    "hnsw_config": {"m": 16, "ef_construct": 100, "full_scan_threshold": 10000},
     "optimizer_config": {
         "deleted_threshold": 0.2,
         "vacuum_min_vector_number": 1000,
@@ -52,6 +52,8 @@ class Collection:
     metadata: dict = field(default_factory=dict)
     strict: dict = field(default_factory=dict)
     indexes: dict = field(default_factory=dict)
+    hnsw: dict = field(default_factory=lambda: {"m": 16, "ef_construct": 100, "full_scan_threshold": 10000})
+    status: str = "green"
     replica: "Collection | None" = None  # a second replica of every shard
     minute: float = 60  # how many seconds the rate limit takes to refill
     _full_at: float = 0  # when the rate limit will have refilled
@@ -77,9 +79,10 @@ class Collection:
         return self.replica
 
     def info(self):
-        config = {"params": self.params, "metadata": self.metadata, **_FIXED_CONFIG}
+        config = {"params": self.params, "metadata": self.metadata, "hnsw_config": self.hnsw, **_FIXED_CONFIG}
         config["strict_mode_config"] = {"enabled": bool(self.strict), **self.strict}
-        state = {"status": "green", "optimizer_status": "ok", "segments_count": 1}
+        state = {"status": self.status, "optimizer_status": "ok", "segments_count": 1}
+        state["points_count"] = sum(map(len, self.shards))
         return state | {"config": config, "payload_schema": self.indexes}
 
     def upsert(self, body):
@@ -265,7 +268,10 @@ class QdrantStandIn(contextlib.ExitStack):
             case "DELETE":
                 return bool(self.collections.pop(name))
             case "PATCH":
-                collection.metadata |= body["metadata"]
+                collection.metadata |= body.get("metadata") or {}
+                collection.hnsw |= body.get("hnsw_config") or {}
+                if collection.status == "grey" and body.get("optimizers_config") is not None:
+                    collection.status = "yellow"
                 return True
             case "PUT index":
                 collection.indexes[body["field_name"]] = {"data_type": body["field_schema"], "points": 0}

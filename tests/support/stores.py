@@ -73,6 +73,22 @@ class PostgresOutside(StoreOutside):
             }
         return {}
 
+    def vector_indexes(self):
+        """Returns whether each HNSW index of the table is valid."""
+        found = self.run(
+            "SELECT indisvalid FROM pg_index WHERE indrelid = to_regclass('{}') "
+            "AND pg_get_indexdef(indexrelid) ~ 'USING hnsw'"
+        )
+        return [is_valid for (is_valid,) in found]
+
+    @contextlib.contextmanager
+    def delaying_builds(self):
+        """Holds an old snapshot, for which a concurrent index build waits before it ends."""
+        with psycopg.connect(self.url) as connection:
+            connection.isolation_level = psycopg.IsolationLevel.REPEATABLE_READ
+            connection.execute("SELECT 1")
+            yield
+
     def empty(self):
         self.run("TRUNCATE {}")
 

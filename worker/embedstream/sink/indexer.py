@@ -20,8 +20,8 @@ TICK_SECONDS = 0.02
 END_SECONDS = 0.25  # how often we read the output's end during a first fill
 POLL_SECONDS = 1.0  # how often we ask about a build that the server runs without us
 _FIRST_DELAY_SECONDS, _MAX_DELAY_SECONDS = 0.5, 60.0
-# A collection that has an index starts another first fill when it is empty and gets rows. So does a collection
-# that holds only a few trial documents, fewer than BURST_ROWS, and then gains that many in BURST_SECONDS.
+# A collection that has its index starts another first fill if it is empty and gets rows. So does a collection
+# with fewer than BURST_ROWS rows, such as a few trial documents, if it gains that many in BURST_SECONDS.
 BURST_ROWS, BURST_SECONDS = 1000, 10.0
 
 
