@@ -1,7 +1,5 @@
 """When a first fill counts as over."""
 
-import itertools
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -15,12 +13,13 @@ from tests.support.results import result
 def end_of_fill(rate_at, delay_at, is_caught_up=True, is_standby=False):
     """Plays a page each second while the rate is not zero, and returns the second at which the fill ends."""
     backlog = Backlog(0)
-    for now in itertools.count():
+    for now in range(10_000):
         if rate_at(now):
             backlog.note_growth(now)
             backlog.note_page(now, rate_at(now), delay_at(now))
         if backlog.is_over(now, is_caught_up, is_standby):
             return now
+    return None
 
 
 @pytest.mark.parametrize(

@@ -41,7 +41,7 @@ def test_a_build_outlasts_its_sink_and_is_not_repeated(outside, database, start_
     killed = start_sink(
         database,
         metrics=True,
-        launcher=patched("backlog.MIN_REST_SECONDS = 1e6; backlog.MAX_REST_SECONDS = 1e6"),
+        launcher=patched("backlog.MIN_REST_SECONDS = backlog.MAX_REST_SECONDS = 1e6"),
     )
     killed.until(lambda: holds(database, texts) and killed.get("/readyz") == WAITING)
     killed.kill()
@@ -93,9 +93,7 @@ def test_a_standby_does_not_take_over_while_a_build_blocks_writes(outside, datab
         builder.pgconn.send_query(b"CREATE INDEX ON rows (slow(id))")
         standby.until(lambda: standby.get("/readyz") == BUILDING)
         publish({"a": "two"})
-        waited = (
-            "SELECT FROM pg_locks WHERE NOT granted AND relation > 0 AND waitstart < now() - interval '2s'"
-        )
+        waited = "SELECT FROM pg_locks WHERE relation > 0 AND waitstart < now() - interval '2s'"
         standby.until(lambda: database.run(waited))
         assert standby.log.count("Taking over") == takeovers
         holder.commit()

@@ -93,7 +93,7 @@ class Sink:
         self._must_catch_up.set()
 
     def finish(self) -> None:
-        """Like `drain`, but does not wait for a broker or a store that is away, or for another sink."""
+        """Like `drain`, but does not wait for a broker or store that is away, another sink or the index."""
         self._must_catch_up.set()
         self._is_finishing = True
 
@@ -152,10 +152,15 @@ class Sink:
             needs_store = is_hung or follower.store_is_unavailable or not follower.position
             if not self._feed.ready:
                 self.lifecycle.set_ready("waiting for the broker")
+            elif follower.indexer.is_building and not follower.store_is_unavailable:
+                self.lifecycle.set_ready(follower.indexer.not_ready)  # The build may be why a write hangs.
             else:
-                self.lifecycle.set_ready("waiting for the store" if needs_store else None)
+                self.lifecycle.set_ready(
+                    "waiting for the store" if needs_store else follower.indexer.not_ready
+                )
             if self._is_finishing and (needs_store or not self._feed.ready or follower.standing_by):
                 return True
-            return self._stop_at is not None and follower.has_reached(self._stop_at)
+            has_drained = self._stop_at is not None and follower.has_reached(self._stop_at)
+            return has_drained and (self._is_finishing or follower.indexer.finish())
 
         await self.lifecycle.monitor(TICK_SECONDS, check, lambda: self._progress.report(self._lag))
