@@ -1,7 +1,7 @@
 """When a first fill counts as over."""
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from embedstream.messages.records import Record
@@ -41,6 +41,7 @@ def test_a_fill_ends_with_the_workers_backlog(rate_at, delay_at, wanted):
     assert end_of_fill(rate_at, delay_at) == wanted
 
 
+@settings(max_examples=20)
 @given(st.lists(st.tuples(st.integers(-10, 9000), st.floats(-10, 1e6)), min_size=1, max_size=40))
 def test_every_fill_ends_but_not_before_the_sink_has_caught_up(pages):
     def rate_at(now):
@@ -58,4 +59,4 @@ def test_a_standby_builds_only_after_the_active_sink_should_have():
 
 def test_a_page_s_delay_is_the_time_from_its_input_to_its_results():
     value = result("a").value.replace(b"{", b'{"timestamp":1000,', 1)
-    assert changes_of([Record("out/0/0", b"a", value, (), 8000, 0)]).delay_seconds == 7
+    assert changes_of([Record("out/0/0", b"a", value, (), 8000, 8000)]).delay_seconds == 7

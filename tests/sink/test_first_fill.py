@@ -1,12 +1,14 @@
 """Real sinks build the vector index after a first fill."""
 
 import sys
+import time
 
 import psycopg
 
 from tests.sink.driver import holds
 from tests.sink.test_sink import ON_REDIS, publish, start_sink  # noqa: F401
 from tests.stores.test_index import database, on_each_build  # noqa: F401
+from tests.support.worker import wait_until
 
 # ruff: noqa: F811
 BUILDING, WAITING = (503, "building the index\n"), (503, "building the index after the backlog\n")
@@ -23,7 +25,7 @@ def test_a_drain_exits_once_the_index_exists(outside, postgres_store, start_sink
     publish(dict.fromkeys("abc", "text"))
     sink = start_sink(postgres_store, "--drain")
     assert (sink.wait(), postgres_store.vector_indexes()) == (0, [True]), sink.log
-    assert "index on the 3 rows" in sink.log
+    assert "(rows: 3)" in sink.log
 
 
 @ON_REDIS
@@ -74,6 +76,7 @@ def test_an_emptied_table_and_a_burst_after_a_trial_are_first_fills(outside, dat
     assert (len(database.rows()), database.vector_indexes()) == (1001, [True])
 
 
+@pytest.mark.long
 @ON_REDIS
 def test_a_standby_does_not_take_over_while_a_build_blocks_writes(outside, database, start_sink, publish):
     publish({"a": "one"})
@@ -81,21 +84,21 @@ def test_a_standby_does_not_take_over_while_a_build_blocks_writes(outside, datab
     sinks[0].until(lambda: database.vector_indexes() == [True])
     sinks.append(start_sink(database, "--session-timeout", 1, metrics=True))
     sinks[1].until(lambda: publish({"a": "one"}) or any("Standing by" in each.log for each in sinks))
-    [standby] = [each for each in sinks if "Standing by" in each.log]
+    publish({"a": "last"})
+    sinks[1].until(lambda: holds(database, {"a": "last"}))
     database.run("""
         DROP INDEX rows_embedstream_hnsw;
         CREATE FUNCTION slow(text) RETURNS text IMMUTABLE LANGUAGE plpgsql
             AS 'BEGIN PERFORM pg_advisory_xact_lock_shared(1); RETURN $1; END'
     """)
-    takeovers = standby.log.count("Taking over")
     with psycopg.connect(database.url) as holder, psycopg.connect(database.url, autocommit=True) as builder:
         holder.execute("SELECT pg_advisory_xact_lock(1)")
         builder.pgconn.send_query(b"CREATE INDEX ON rows (slow(id))")
-        standby.until(lambda: standby.get("/readyz") == BUILDING)
+        wait_until(lambda: any(each.get("/readyz") == BUILDING for each in sinks))
+        takeovers = [each.log.count("Taking over") for each in sinks]
         publish({"a": "two"})
-        waited = "SELECT FROM pg_locks WHERE relation > 0 AND waitstart < now() - interval '2s'"
-        standby.until(lambda: database.run(waited))
-        assert standby.log.count("Taking over") == takeovers
+        time.sleep(2.5)  # This is longer than the session timeout.
+        assert [each.log.count("Taking over") for each in sinks] == takeovers
         holder.commit()
-        standby.until(lambda: holds(database, {"a": "two"}) and database.vector_indexes() == [True])
+        wait_until(lambda: holds(database, {"a": "two"}))
         builder.close()

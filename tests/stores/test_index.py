@@ -28,9 +28,12 @@ def fill(ours, names):
     if not ours.checkpoint():
         ours.create(Checkpoint("out", FINGERPRINT, 8, "test.0"))
     ours.prepare()
-    assert ours.write(
-        writes([result(name, name) for name in names]), saved := ours.checkpoint(), later(saved)
-    )
+    write(ours, names)
+
+
+def write(ours, names):
+    saved = ours.checkpoint()
+    assert ours.write(writes([result(name, name) for name in names]), saved, later(saved))
 
 
 @pytest.fixture
@@ -70,14 +73,14 @@ def test_writes_and_searches_go_on_during_a_build(
         with database.delaying_builds():
             build = pool.submit(ours.build_index, 8)
             wait_until(lambda: database.vector_indexes() == [False])
-            fill(ours, "c")  # The new origin also makes the label due, which needs the build's lock.
+            fill(ours, "c")  # The label is outdated by now, and writing it needs the build's lock.
             assert (ours.index_state(8), ours.build_index(8), found(ours)) == (BUILDING, BUILDING, set("abc"))
             if is_interrupted:
                 database.run("SELECT pg_cancel_backend(pid) FROM pg_stat_progress_create_index")
                 assert isinstance(build.exception(), StoreUnavailable)
                 assert ours.index_state(8) is MISSING
         wait_until(lambda: ours.build_index(8) is READY)
-        assert ours.write(writes([result("d")]), saved := ours.checkpoint(), later(saved))
+        write(ours, "d")
         assert (database.vector_indexes(), found(ours)) == ([True], set("abcd"))
         assert '"origin":"o"' in str(database.run("SELECT col_description('rows'::regclass, 6)"))
         assert replace(database, url=url).run(SETTINGS) == [("0", "0")]

@@ -202,7 +202,7 @@ class HnswIndex:
         )
         is_small = graph_kib < SMALL_GRAPH_KIB
         remark = " Writes wait until it is built." if needs_transaction and not is_small else ""
-        log.info("Building an HNSW index on the %s rows of %s.%s", f"{rows:,}", self._store, remark)
+        log.info("Building an HNSW index on %s (rows: %s).%s", self._store, f"{rows:,}", remark)
         if is_small or needs_transaction:
             # Writes also queue behind a build that waits for its lock, so we limit that wait. Two statements
             # in one request form a transaction.
