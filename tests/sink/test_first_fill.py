@@ -4,6 +4,7 @@ import sys
 import time
 
 import psycopg
+import pytest
 
 from tests.sink.driver import holds
 from tests.sink.test_sink import ON_REDIS, publish, start_sink  # noqa: F401

@@ -131,7 +131,7 @@ def test_a_released_checkpoint_is_read_as_it_is_and_migrated_by_the_sink(store):
 def test_a_user_who_owns_neither_table_is_told_what_to_run_and_then_goes_on(store, postgres_server):
     saved, role = resumed(store), store.url.rpartition("/")[2]
     store.run(AS_RELEASED)
-    store.run("DROP INDEX rows_embedding_idx")
+    store.run("DROP INDEX rows_embedstream_hnsw")
     store.run(f"CREATE ROLE {role} LOGIN PASSWORD 'x'; GRANT ALL ON {{}}, embedstream_bookmarks TO {role}")
     guest = replace(store, url=store.url.replace("postgres@", f"{role}:x@"))
     with pytest.raises(StoreError, match="Run this as its owner") as refused:
