@@ -131,7 +131,7 @@ class TestPostgres:
         point(store, new, old)
         planned = replace(store, url=f"{store.url}?options=-cenable_seqscan%3Doff")
         plan = planned.run("EXPLAIN SELECT id FROM mine ORDER BY embedding <=> '[1,0]' LIMIT 1")
-        assert f'Index Scan using "{new.collection}_embedding_idx"' in str(plan)
+        assert f'Index Scan using "{new.collection}_embedstream_hnsw"' in str(plan)
         mine = replace(store, collection="mine")
         assert target_of(mine) is None
         with pytest.raises(SettingsError, match="cannot be an alias"):
