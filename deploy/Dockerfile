@@ -14,7 +14,7 @@ ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
 RUN pip install --no-deps --index-url "$TORCH_INDEX" torch
 COPY LICENSE README.md hatch_build.py pyproject.toml ./
 COPY worker worker
-RUN pip install ".[onnx,aws,parquet,postgres,qdrant,registry]"
+RUN pip install ".[onnx,aws,otel,parquet,postgres,qdrant,registry]"
 # pip succeeds even if the C kernels do not compile, so check that the image has them.
 RUN python -c "from embedstream.backends.native.kernels import load_kernels; load_kernels()"
 
