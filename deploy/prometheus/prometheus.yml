@@ -5,12 +5,8 @@ global:
 rule_files: [alerts.yml]
 
 scrape_configs:
-  - job_name: embedstream
+  - job_name: embedstream # one job for each pipeline
     dns_sd_configs: # Compose answers with the address of every replica
-      - names: [worker]
+      - names: [worker, sink, server]
         type: A
         port: 9400
-  - job_name: embedstream-sink
-    dns_sd_configs: [{names: [sink], type: A, port: 9400}]
-  - job_name: embedstream-server
-    dns_sd_configs: [{names: [server], type: A, port: 9400}]

@@ -4,7 +4,7 @@ Nothing in this package knows about models. Each broker implements three interfa
 `Admin` for the command-line tools, and `Feed` for sinks.
 """
 
-from embedstream.brokers.admin import Admin
+from embedstream.brokers.admin import Admin, Backlog
 from embedstream.brokers.base import Broker
 from embedstream.brokers.feed import Feed
 from embedstream.brokers.in_flight import InFlight
@@ -29,6 +29,20 @@ def make_admin(connection: ConnectionSettings, stream: StreamSettings) -> Admin:
     from embedstream.brokers.redis.admin import RedisAdmin
 
     return RedisAdmin(connection, stream)
+
+
+def make_backlog(connection: ConnectionSettings, output: str) -> Backlog:
+    """The backlog has connections of its own, so its requests never delay those of a worker or a sink."""
+    if connection.broker_kind == "kafka":
+        from embedstream.brokers.kafka.admin import RETRY_SECONDS
+        from embedstream.brokers.kafka.backlog import KafkaBacklog
+        from embedstream.brokers.kafka.options import make_cluster
+
+        return KafkaBacklog(make_cluster(connection, RETRY_SECONDS), output)
+    from embedstream.brokers.redis.backlog import RedisBacklog
+    from embedstream.brokers.redis.client import Client
+
+    return RedisBacklog(Client(connection, output), output)
 
 
 def make_feed(

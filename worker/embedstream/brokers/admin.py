@@ -2,11 +2,13 @@
 
 from collections.abc import AsyncGenerator, Awaitable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from embedstream.brokers.base import OutputReader
 from embedstream.errors import EmbedstreamError
 from embedstream.messages.records import Record
+
+SINK_SILENT_SECONDS = 15  # A sink sends a heartbeat each second, and counts as stopped after this silence.
 
 
 @dataclass(frozen=True)
@@ -48,8 +50,36 @@ class GroupStatus:
     other_inputs: Sequence[str] = ()
 
 
+class Waiting(NamedTuple):
+    """The first record of a partition or stream that a consumer group has not finished."""
+
+    source: str
+    timestamp_ms: int  # when the change entered the input, or 0 if that is unknown
+
+
+class Backlog(Protocol):
+    """Finds the work that waits for one output's workers and sinks (see freshness.py).
+
+    A backlog connects when it is first used. Its methods raise BrokerError, as those of `Admin` do.
+    """
+
+    async def close(self) -> None: ...
+
+    async def in_input(self, name: str, group: str) -> list[Waiting]:
+        """Returns what waits for the workers' group in the input `name`, forwarded records included."""
+
+    async def in_output(self, group: str) -> list[Waiting]:
+        """Returns what waits for a sink's group. If the group does not exist, the whole output waits."""
+
+    async def sinks(self) -> dict[str, bool]:
+        """Returns whether each sink of the output is running, by the name of the sink's group."""
+
+
 class Admin(OutputReader, Protocol):
     """Every method raises BrokerError, within a bounded time, if the broker is unavailable or refuses."""
+
+    @property
+    def backlog(self) -> Backlog: ...
 
     async def connect(self) -> None: ...
 

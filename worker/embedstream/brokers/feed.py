@@ -127,8 +127,14 @@ class Feed(Protocol):
         was published for that row.
         """
 
-    async def report_position(self, position: Position) -> int:
-        """Stores the position in the sink's consumer group, and returns the sink's lag.
+    @property
+    def may_report(self) -> bool:
+        """False once the broker has refused to let `report_position` write to the sink's group."""
+
+    async def report_position(self, position: Position, *, stopping: bool = False) -> int:
+        """Stores the position and a heartbeat in the sink's consumer group, and returns the sink's lag.
+
+        If the sink is `stopping`, its heartbeat is removed instead.
 
         The position in the group is for `embedstream status`, for other monitors, and for other sinks that
         trim the output. After a restart, the sink resumes from the checkpoint in its store.

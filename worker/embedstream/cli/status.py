@@ -5,10 +5,12 @@ import contextlib
 import json
 import sys
 import time
-from collections import deque
+from collections import defaultdict, deque
+from collections.abc import Coroutine
 from typing import Any
 
-from embedstream.brokers.admin import GroupStatus, Progress
+from embedstream.brokers.admin import GroupStatus, Progress, Waiting
+from embedstream.brokers.freshness import Ages
 from embedstream.brokers.session import AdminSession
 from embedstream.config.parts import broker_parts
 from embedstream.config.settings import Settings
@@ -37,8 +39,9 @@ def execute(streams: dict[str, Settings], arguments: argparse.Namespace) -> int:
 
 class _Watch:
     def __init__(self, settings: Settings, session: AdminSession) -> None:
-        self._settings, self._session = settings, session
+        self._settings, self._session, self._backlog = settings, session, session.admin.backlog
         self._readings = deque([self._read()], maxlen=RATE_WINDOW_READINGS)
+        self._ages: defaultdict[str, Ages] = defaultdict(Ages)  # by consumer group
         _refuse_wrong_input(settings, self._readings[0][0])
 
     def report(self, *, tolerate_errors: bool) -> dict[str, Any]:
@@ -49,18 +52,38 @@ class _Watch:
                 raise
             return {"error": str(error)}
         (before, then), (after, now) = self._readings[0], self._readings[-1]
-        return make_report(self._settings, before, after, now - then) | {"sinks": _sinks(self._session)}
+        # We read the sinks after the workers, so a change that moves on meanwhile is seen in either place.
+        settings = self._settings
+        age = self._age(settings.group, self._backlog.in_input(settings.input, settings.group))
+        return make_report(settings, before, after, now - then, age, self._sinks())
 
     def _read(self) -> tuple[GroupStatus, float]:
         return self._session.run(self._session.admin.status()), time.monotonic()
 
+    def _sinks(self) -> list[dict[str, Any]] | None:
+        run = self._session.run
+        with contextlib.suppress(BrokerError):  # The user may have access to the input but not to the output.
+            lags, running = run(self._session.admin.sinks()), run(self._backlog.sinks())
+            return [
+                {
+                    "name": name,
+                    "lag": lag,
+                    "running": running.get(name, False),
+                    "freshness_seconds": self._age(name, self._backlog.in_output(name)),
+                }
+                for name, lag in sorted(lags.items())
+            ]
+        return None
 
-def _sinks(session: AdminSession) -> list[dict[str, Any]]:
-    with contextlib.suppress(BrokerError):  # The user may have access to the input but not to the output.
-        return [
-            {"name": name, "lag": lag} for name, lag in sorted(session.run(session.admin.sinks()).items())
-        ]
-    return []
+    def _age(self, group: str, finding: Coroutine[Any, Any, list[Waiting]]) -> float | None:
+        """Returns the age of the oldest waiting change, or None if a timestamp is unknown."""
+        try:
+            waiting = self._session.run(finding)
+        except BrokerError:  # The user may see the offsets without being allowed to read the records.
+            return None
+        self._ages[group].update(waiting, now := time.time())
+        is_known = all(each.timestamp_ms > 0 for each in waiting)
+        return round(self._ages[group].oldest(now), 1) if is_known else None
 
 
 def _refuse_wrong_input(settings: Settings, status: GroupStatus) -> None:
@@ -79,14 +102,22 @@ def _refuse_wrong_input(settings: Settings, status: GroupStatus) -> None:
 
 
 def make_report(
-    settings: Settings, before: GroupStatus, after: GroupStatus, seconds: float
+    settings: Settings,
+    before: GroupStatus,
+    after: GroupStatus,
+    seconds: float,
+    input_age: float | None,
+    sinks: list[dict[str, Any]] | None,
 ) -> dict[str, Any]:
+    """`sinks` is None if the sinks could not be read. The keys about lag describe the workers alone."""
     earlier = {part.name: part for part in before.progress}
     pairs = [(earlier.get(part.name, part), part) for part in after.progress]
     committed = max(0, sum(_committed_between(old, new) for old, new in pairs)) / seconds
     produced = sum(max(0, new.produced - old.produced) for old, new in pairs) / seconds
     lag = sum(part.lag for part in after.progress)
     catch_up = round(lag / (committed - produced), 1) if committed > produced else None
+    ages = [input_age, *(sink["freshness_seconds"] for sink in sinks or ())]
+    are_sinks_current = sinks is not None and all(sink["running"] and not sink["lag"] for sink in sinks)
     return {
         "broker": settings.broker_address,
         "input": settings.input,
@@ -98,6 +129,9 @@ def make_report(
         "members": list(after.members),
         "dead_letters": after.dead_letters,
         "partitions": [{"name": part.name, "lag": part.lag, "owner": part.owner} for part in after.progress],
+        "sinks": sinks or [],
+        "caught_up": bool(after.progress) and not lag and are_sinks_current,
+        "freshness_seconds": None if sinks is None or None in ages else max(filter(None, ages), default=0),
     }
 
 
@@ -116,6 +150,7 @@ def describe(report: dict[str, Any]) -> list[str]:
         "Lag": f"{report['lag']:,}",
         "Rate": "{:,.0f} committed and {:,.0f} arriving a second".format(*rates),
         "Catch-up": _catch_up(report),
+        "Freshness": _freshness(report["freshness_seconds"]),
         "Dead letters": f"{dead_letters:,}" + (" (see `embedstream dlq list`)" if dead_letters else ""),
         "Members": str(len(members)),
     }
@@ -123,16 +158,41 @@ def describe(report: dict[str, Any]) -> list[str]:
     parts = [(part["name"], f"{part['lag']:,}", part["owner"] or "") for part in report["partitions"]]
     if len(parts) > 1:
         lines += ["", *columns([("PARTITION", "LAG", "OWNER"), *parts], right=[1])]
-    if sinks := [(sink["name"], f"{sink['lag']:,}") for sink in report.get("sinks", ())]:
-        lines += ["", *columns([("SINK", "LAG"), *sinks], right=[1])]
+    sinks = [
+        (
+            sink["name"],
+            f"{sink['lag']:,}",
+            _freshness(sink["freshness_seconds"]),
+            "running" if sink["running"] else "stopped",
+        )
+        for sink in report["sinks"]
+    ]
+    if sinks:
+        lines += ["", *columns([("SINK", "LAG", "FRESHNESS", "STATE"), *sinks], right=[1, 2])]
     return lines
+
+
+def _freshness(seconds: float | None) -> str:
+    if seconds is None:
+        return "unknown"
+    return duration(seconds) if seconds else "0 s"
 
 
 def _catch_up(report: dict[str, Any]) -> str:
     if not report["partitions"]:
         return f"{report['input']} does not exist yet"
-    if not report["lag"]:
-        return "caught up"
+    if report["caught_up"]:
+        return "caught up" if report["sinks"] else "caught up, with no sink"
+    clauses = [_workers_catch_up(report)] if report["lag"] else []
+    for sink in report["sinks"]:
+        if not sink["running"]:
+            clauses.append(f"the sink {sink['name']} is stopped")
+        elif sink["lag"]:
+            clauses.append(f"the sink {sink['name']} is behind")
+    return "; ".join(clauses) or "the workers have no lag, but the sinks could not be read"
+
+
+def _workers_catch_up(report: dict[str, Any]) -> str:
     if report["seconds_to_catch_up"] is not None:
         return f"in about {duration(report['seconds_to_catch_up'])}"
     if report["committed_per_second"]:

@@ -20,6 +20,7 @@ import time
 from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from embedstream.brokers.base import Broker, Router
 from embedstream.brokers.in_flight import InFlight
@@ -39,6 +40,9 @@ from embedstream.telemetry.tally import Tally
 from embedstream.waiting import at_most
 from embedstream.worker.backpressure import Backpressure
 from embedstream.worker.work_item import Codec, WorkItem
+
+if TYPE_CHECKING:
+    from embedstream.telemetry.spans import WorkerSpans
 
 # Each publish has a fixed cost for both the worker and the broker, so under a backlog we gather results into
 # larger groups before we complete them. With 600 records in the engine, for example, we wait for 100 results,
@@ -69,10 +73,11 @@ class Pipeline:
         in_flight: InFlight,
         engine: Engine[WorkItem],
         tally: Tally,
+        spans: "WorkerSpans | None" = None,
     ) -> None:
         # Maps each record in the engine to its cost, which estimates the work in its text (backpressure.py).
         self.costs_in_engine: dict[Record, int] = {}
-        self._settings, self._broker, self._tally = settings, broker, tally
+        self._settings, self._broker, self._tally, self._spans = settings, broker, tally, spans
         self._in_flight, in_flight.listener = in_flight, self
         self._router = broker if settings.track_documents and isinstance(broker, Router) else None
         in_flight.poison_withdrawal = self._poison_withdrawal
@@ -101,7 +106,10 @@ class Pipeline:
     async def _fetch_and_decode(self) -> None:
         ordering_key = self._codec.ordering_key
         while True:
+            start_ns = time.time_ns()
             if records := await self._broker.fetch():
+                if self._spans:
+                    self._spans.received(records, start_ns)
                 batch = (
                     await self._decode_by_schemas(records, self._loader)
                     if self._loader
@@ -141,6 +149,8 @@ class Pipeline:
             while embedded:
                 await asyncio.sleep(0)
                 outcomes += self._encode_slice(embedded)
+            if self._spans:
+                self._spans.embedded([outcome.record for outcome in outcomes])
             self._leave_engine([outcome.record for outcome in outcomes], finished=True, cached=cached)
             self._broker.complete(outcomes)
 
@@ -203,6 +213,8 @@ class Pipeline:
 
     def _embed(self, batch: list[WorkItem]) -> None:
         """Submits the items that need the model, and completes the others at once."""
+        if self._spans:
+            self._spans.enter(work.record for work in batch)
         jobs = [work for work in batch if not work.outcome and not work.record.dropped]
         costs = self._backpressure.costs([len(work.text) for work in jobs])
         if jobs:
@@ -247,10 +259,14 @@ class Pipeline:
 
     def committed(self, outcomes: Sequence[Outcome]) -> None:
         self._tally.count(outcomes)
+        if self._spans:
+            self._spans.committed(outcomes)
         if self._settings.skip_unchanged:
             self._pending_digests.forget(outcome.record for outcome in outcomes)
 
     def dropped(self, records: Sequence[Record]) -> None:
+        if self._spans:
+            self._spans.forget(records)
         self._pending_digests.forget(records)
         self._leave_engine(records, finished=False)
         self._client.discard(lambda work: work.record.dropped)

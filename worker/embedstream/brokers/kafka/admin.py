@@ -9,6 +9,7 @@ from collections.abc import AsyncGenerator, Iterable, Sequence
 from embedstream.brokers.admin import CheckResult, GroupStatus, Progress, run_check
 from embedstream.brokers.input_history import InputHistory
 from embedstream.brokers.kafka import client, feed, preflight, provenance
+from embedstream.brokers.kafka.backlog import KafkaBacklog
 from embedstream.brokers.kafka.forwarding import (
     ForwardedBacklog,
     forward_topic,
@@ -38,6 +39,7 @@ class KafkaAdmin:
         self._topics = client.Topics(cluster)
         self._group = client.Group(cluster, settings.group, settings.input)
         self._producer = client.Producer(cluster)
+        self.backlog = KafkaBacklog(cluster, settings.output)
         replays = Replays(cluster, settings)
         self.replayed, self.replay = replays.replayed, replays.replay
         self._forwarded = ForwardedBacklog(self._group, forward_topic(settings.output))
@@ -105,7 +107,7 @@ class KafkaAdmin:
 
     async def sinks(self) -> dict[str, int]:
         output = await self._topics.find(self._settings.output)
-        return await feed.sink_lags(self._group, output) if output else {}
+        return await feed.sink_lags(self._cluster, output) if output else {}
 
     async def send(self, messages: Sequence[tuple[str | None, bytes]]) -> list[tuple[int, str]]:
         name, tracked = self._settings.input, self._settings.track_documents

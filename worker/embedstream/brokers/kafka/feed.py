@@ -16,6 +16,7 @@ import asyncio
 import bisect
 import logging
 import math
+import re
 import time
 
 from embedstream.brokers.feed import (
@@ -41,6 +42,7 @@ log = logging.getLogger(__name__)
 WAIT_SECONDS = 0.2  # a fetch from several nodes takes this long if any node has no records
 REFRESH_SECONDS = 2
 _MAX_GROUPS = 100
+_HEARTBEAT = re.compile(r"alive at ([0-9]{1,12})")  # a running sink's commit metadata, in Unix seconds
 
 
 class KafkaFeed:
@@ -115,12 +117,17 @@ class KafkaFeed:
     async def trim(self, position: Position) -> None:
         await self.check_can_trim()
 
-    async def report_position(self, position: Position) -> int:
+    @property
+    def may_report(self) -> bool:
+        return self._group is not None
+
+    async def report_position(self, position: Position, *, stopping: bool = False) -> int:
         spans = await self._cluster.retry(self._spans)
         offsets = {n: max(span.start, position.positions.get(str(n), [0])[0]) for n, span in spans.items()}
         try:
             if self._group and offsets:
-                commits = {partition: client.Commit(offset, "") for partition, offset in offsets.items()}
+                note = "" if stopping else f"alive at {time.time():.0f}"
+                commits = {partition: client.Commit(offset, note) for partition, offset in offsets.items()}
                 await self._group.commit(client.NO_MEMBER, commits)
         except (client.RetriableError, client.NotOwner):  # the sink reports its position again shortly
             pass
@@ -264,17 +271,22 @@ class KafkaFeed:
         return fresh
 
 
-async def sink_lags(group: client.Group, output: client.Topic) -> dict[str, int]:
-    """Returns the lag of each sink that reads the output.
+def heartbeat_time(commit: client.Commit) -> int:
+    """Returns when a sink made the commit, in Unix seconds, or 0 if the sink was stopping."""
+    return int(found[1]) if (found := _HEARTBEAT.fullmatch(commit.metadata)) else 0
 
-    A sink is left out if this user may not describe its consumer group.
-    """
-    cluster, lags = group.cluster, {}
-    names = [
-        each.name for each in await cluster.retry(group.others) if each.name.startswith(SINK_GROUP_PREFIX)
-    ]
-    for name in names[:_MAX_GROUPS]:
-        offsets = await cluster.retry(client.Group(cluster, name, output.name).offsets, output.partitions)
+
+async def sink_groups(cluster: client.Cluster, output: str) -> list[client.Group]:
+    """Returns the groups that this user may describe, of the sinks of this output and of other outputs."""
+    groups = await cluster.retry(client.Group(cluster, "", output).others)
+    return [each for each in groups if each.name.startswith(SINK_GROUP_PREFIX)][:_MAX_GROUPS]
+
+
+async def sink_lags(cluster: client.Cluster, output: client.Topic) -> dict[str, int]:
+    """Returns the lag of each sink that reads the output."""
+    lags = {}
+    for group in await sink_groups(cluster, output.name):
+        offsets = await cluster.retry(group.offsets, output.partitions)
         if any(each.committed is not None for each in offsets):
-            lags[name] = sum(each.lag for each in offsets)
+            lags[group.name] = sum(each.lag for each in offsets)
     return lags

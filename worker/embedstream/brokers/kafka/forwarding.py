@@ -164,12 +164,21 @@ class ForwardedBacklog:
         spans = await self._reader.readable(len(offsets)) if offsets else {}
         return [await self._count(n, range(at.position, spans[n].stop)) for n, at in enumerate(offsets)]
 
-    async def _count(self, partition: int, span: range) -> int:
+    async def first_records(self, offsets: list[client.Offsets]) -> list[client.FetchedRecord]:
+        """Returns the group's first waiting record in each partition that has one."""
+        spans = await self._reader.readable(len(offsets))
+        found = [await self._first(n, range(at.position, spans[n].stop)) for n, at in enumerate(offsets)]
+        return [each for each in found if each]
+
+    async def _first(self, partition: int, span: range) -> client.FetchedRecord | None:
         known = self._of_others.get(partition, range(0))
         start = known.stop if span.start in known and known.stop <= span.stop else span.start
         first = await self._reader.first(partition, range(start, span.stop), self._is_ours)
         self._of_others[partition] = range(span.start, first.offset if first else span.stop)
-        if first is None:
+        return first
+
+    async def _count(self, partition: int, span: range) -> int:
+        if (first := await self._first(partition, span)) is None:
             return 0
         last = await self._reader.newest({partition: range(first.offset, span.stop)}, 1, self._is_ours)
         return (last or [first])[0].offset + 1 - first.offset

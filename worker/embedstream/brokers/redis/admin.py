@@ -8,6 +8,7 @@ from typing import Any
 from embedstream.brokers.admin import CheckResult, GroupStatus, Progress
 from embedstream.brokers.input_history import InputHistory
 from embedstream.brokers.redis import feed, preflight, scripts, streams
+from embedstream.brokers.redis.backlog import RedisBacklog
 from embedstream.brokers.redis.client import Argument, Client, Command, Refused
 from embedstream.brokers.redis.entries import MAX_COMMAND_BYTES, entry_id_of, flatten, parse_entry_id
 from embedstream.brokers.redis.groups import input_history
@@ -31,6 +32,7 @@ class RedisAdmin:
         self._settings = settings
         self._client = Client(connection, settings.input)
         self._output = OutputStream(self._client, settings)
+        self.backlog = RedisBacklog(self._client, settings.output)
         self._replayed_key = replayed_key(settings.dead_letter)
         self._last_sent: list[tuple[bytes, Command]] = []
         self._input_read_to = b""  # the input's last entry id when `read` last reached its end

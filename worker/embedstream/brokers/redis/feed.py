@@ -6,13 +6,15 @@ entries really follow those that we had read. The feed may deliver an entry twic
 entry.
 
 The sink also has a consumer group, but never reads through it. The group only exposes the sink's position to
-`embedstream status` and to sinks that trim the output.
+`embedstream status` and to sinks that trim the output. A consumer in that group is the sink's heartbeat: we
+keep creating the consumer anew, so its idle time says how long the sink has been silent.
 
 Redis replicates the group together with the stream, so after a failover the group points to an entry that the
 new primary has. To keep that true, the feed checks that an entry is still in the stream before it moves the
 group to that entry.
 """
 
+import contextlib
 import logging
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
@@ -22,7 +24,7 @@ from embedstream.brokers.redis import streams, trimming
 from embedstream.brokers.redis.backoff import Backoff
 from embedstream.brokers.redis.client import Client, Refused, Unavailable
 from embedstream.brokers.redis.continuity import UNMARKED, Continuity, mark_of, removed_count
-from embedstream.brokers.redis.entries import as_map, parse_entry_id, to_record
+from embedstream.brokers.redis.entries import parse_entry_id, to_record
 from embedstream.brokers.redis.keys import manifest_key
 from embedstream.brokers.redis.output import read_manifest
 from embedstream.config.parts import ConnectionSettings
@@ -40,6 +42,8 @@ class RedisFeed:
         self._client, self._backoff = Client(connection, output), Backoff()
         self._output, self._group = output, group
         self._may_report, self._manifest_access_checked = True, False
+        # We renew the two consumers in turn, so that the group is never without one.
+        self._consumers = ["heartbeat-1", "heartbeat-2"]
         self._continuity = Continuity(self._client, output, group)
         self._trimmer = trimming.OutputTrimmer(self._client, output, group)
         # This is set when the primary changes, and cleared once we have checked our position on the new one.
@@ -99,7 +103,11 @@ class RedisFeed:
         newest_deleted = (await self._info("holes_end")).get(b"max-deleted-entry-id", streams.START)
         return Position(UNMARKED, {"0": [*parse_entry_id(newest_deleted)]})
 
-    async def report_position(self, position: Position) -> int:
+    @property
+    def may_report(self) -> bool:
+        return self._may_report
+
+    async def report_position(self, position: Position, *, stopping: bool = False) -> int:
         mark, info = mark_of(position), await self._info("report_position")
         arguments = (self._output, self._group, mark.entry_id, "ENTRIESREAD", mark.added)
         try:
@@ -119,6 +127,8 @@ class RedisFeed:
                     "`embedstream status` will not show this sink, nor will --trim-output wait for it. %s",
                     error,
                 )
+        if self._may_report and info:
+            await self._heartbeat(stopping)
         return int(max(0, min(info.get(b"entries-added", 0) - mark.added, info.get(b"length", 0))))
 
     async def check_can_trim(self) -> None:
@@ -130,6 +140,15 @@ class RedisFeed:
                 await self._trimmer.trim(mark_of(position).entry_id)
 
         await self._retry("trim", attempt)
+
+    async def _heartbeat(self, stopping: bool) -> None:
+        self._consumers.reverse()
+        first, second = self._consumers
+        steps = [("DELCONSUMER", first), ("DELCONSUMER", second) if stopping else ("CREATECONSUMER", first)]
+        with contextlib.suppress(Unavailable, Refused):
+            await self._client.call_many(
+                [("XGROUP", step, self._output, self._group, name) for step, name in steps]
+            )
 
     def _on_primary_change(self) -> None:
         self._primary_changed = True
@@ -201,16 +220,11 @@ class RedisFeed:
                 return result
 
 
+async def sink_groups(client: Client, output: str) -> list[str]:
+    names = (each[b"name"].decode(errors="replace") for each in await streams.groups(client, output))
+    return [name for name in names if name.startswith(SINK_GROUP_PREFIX)]
+
+
 async def sink_lags(client: Client, output: str) -> dict[str, int]:
     """Returns the lag of each sink of this output, by the name of the sink's group."""
-    if not await streams.stream_info(client, output):
-        return {}
-    names = [
-        as_map(each)[b"name"].decode(errors="replace")
-        for each in await client.call("XINFO", "GROUPS", output)
-    ]
-    return {
-        name: await streams.group_lag(client, output, name)
-        for name in names
-        if name.startswith(SINK_GROUP_PREFIX)
-    }
+    return {name: await streams.group_lag(client, output, name) for name in await sink_groups(client, output)}
