@@ -19,6 +19,10 @@ def reading(committed, produced, members=("w",)):
     )
 
 
+def sink(name="s", lag=0, running=True, freshness_seconds=0):
+    return {"name": name, "lag": lag, "running": running, "freshness_seconds": freshness_seconds}
+
+
 @pytest.mark.parametrize(
     ("after", "seconds", "words"),
     [
@@ -30,14 +34,36 @@ def reading(committed, produced, members=("w",)):
     ],
 )
 def test_the_time_to_catch_up_allows_for_what_arrives(after, seconds, words):
-    report = make_report(Settings(), reading(0, 10_000), after, seconds=2)
+    report = make_report(Settings(), reading(0, 10_000), after, 2, 0, [])
     assert report["seconds_to_catch_up"] == seconds
     assert words in "\n".join(describe(report))
 
 
+@pytest.mark.parametrize(
+    ("sinks", "words", "freshness"),
+    [
+        ([sink()], "caught up", 0),
+        ([sink(), sink("old", running=False)], "the sink old is stopped", 0),
+        ([sink(lag=3, freshness_seconds=9), sink()], "the sink s is behind", 9),
+        ([sink(lag=3, freshness_seconds=None)], "the sink s is behind", None),
+        (None, "the sinks could not be read", None),
+    ],
+)
+def test_only_running_sinks_without_lag_are_caught_up(sinks, words, freshness):
+    report = make_report(Settings(), reading(5, 5), reading(5, 5), 1, 0, sinks)
+    shown = "\n".join(describe(report))
+    assert words in shown
+    assert report["caught_up"] == ("caught up" in shown) == (words == "caught up")
+    assert (report["lag"], report["seconds_to_catch_up"], report["freshness_seconds"]) == (0, 0, freshness)
+
+
 def test_a_member_s_name_stays_text():
     status = reading(0, 1, members=[HOSTILE])
-    assert_inert("\n".join(describe(make_report(Settings(), status, status, 1))))
+    assert_inert(
+        "\n".join(
+            describe(make_report(Settings(), status, status, 1, 0, [sink(name=HOSTILE, running=False)]))
+        )
+    )
 
 
 def test_status_follows_a_backlog_to_its_end(cli, outside, names, broker, start_worker, tiny_model):

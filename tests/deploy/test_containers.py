@@ -1,6 +1,7 @@
 import argparse
 import json
 import re
+import shutil
 import string
 import tomllib
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from embedstream.cli import main
 from embedstream.config import options
 from embedstream.config.settings import GROUPS
 
@@ -73,8 +75,7 @@ def test_the_compose_stack_is_valid_and_its_parts_find_each_other(tool):
     assert float(worker["stop_grace_period"].removesuffix("s")) >= settings.shutdown_timeout + 5
     jobs = yaml.safe_load((DEPLOY / "prometheus/prometheus.yml").read_text())["scrape_configs"]
     assert [job["dns_sd_configs"] for job in jobs] == [
-        [{"names": [name], "type": "A", "port": settings.metrics_port}]
-        for name in ("worker", "sink", "server")
+        [{"names": ["worker", "sink", "server"], "type": "A", "port": settings.metrics_port}]
     ]
     assert services["sink"]["environment"] == services["server"]["environment"] == worker["environment"]
     assert settings.store_address.split("/")[2] in services
@@ -124,6 +125,66 @@ def test_keda_watches_the_redis_groups_unread_and_pending_entries(tool):
         assert (watched["stream"], watched["consumerGroup"]) == (settings.input, settings.group)
     assert {"lagCount", "activationLagCount"} <= unread.keys()
     assert int(pending["pendingEntriesCount"]) > settings.max_in_flight
+
+
+@pytest.fixture(params=["kafka", "redis", "gpu"])
+def with_search(request, tool, tmp_path):
+    """The objects of a workers' overlay, and those of the `search` overlay on top of it, by kind and name."""
+    root = shutil.copytree(DEPLOY / "kubernetes", tmp_path / "kubernetes")
+    path = root / "search/kustomization.yaml"
+    path.write_text(path.read_text().replace("- ../kafka", f"- ../{request.param}"))
+    rendered = (
+        yaml.safe_load_all(tool("kubectl", "kustomize", root / name)) for name in (request.param, "search")
+    )
+    return [{(each["kind"], each["metadata"]["name"]): each for each in objects} for objects in rendered]
+
+
+def test_the_search_overlay_leaves_the_workers_alone_and_each_selector_finds_only_its_own_pods(with_search):
+    workers, everything = with_search
+    assert workers.items() <= everything.items()
+    released_selector = {"matchLabels": {"app.kubernetes.io/name": "embedstream"}}
+    assert workers["Deployment", "embedstream"]["spec"]["selector"] == released_selector
+    pods = {
+        name: each["spec"]["template"] for (kind, name), each in everything.items() if kind == "Deployment"
+    }
+    assert pods.keys() == {"embedstream", "embedstream-sink", "embedstream-server"}
+    for (kind, name), each in everything.items():
+        if kind in ("Deployment", "Service"):
+            selector = each["spec"]["selector"].get("matchLabels", each["spec"]["selector"])
+            [found] = [pod for pod in pods if selector.items() <= pods[pod]["metadata"]["labels"].items()]
+            assert found == name.removesuffix("-metrics")
+            [port] = pods[found]["spec"]["containers"][0]["ports"]
+            assert all(served["targetPort"] == port["name"] for served in each["spec"].get("ports", []))
+        elif kind != "ConfigMap":
+            assert each["spec"]["scaleTargetRef"]["name"] == name
+            assert "replicas" not in everything["Deployment", name]["spec"]
+
+
+def test_the_sink_and_the_server_have_probes_limits_and_their_secrets(with_search):
+    _, everything = with_search
+    [(config_name, config)] = [
+        (name, each["data"]) for (kind, name), each in everything.items() if kind == "ConfigMap"
+    ]
+    worker = everything["Deployment", "embedstream"]["spec"]["template"]["spec"]
+    secrets = {"store": "postgresql://host/db", "api-key": "a-key"}
+    for role, command in {"sink": "sink", "server": "serve"}.items():
+        pod = everything["Deployment", f"embedstream-{role}"]["spec"]["template"]["spec"]
+        [container] = pod["containers"]
+        assert container["envFrom"][0]["configMapRef"]["name"] == config_name
+        references = {each["name"]: each["valueFrom"]["secretKeyRef"] for each in container["env"]}
+        required = {name: secrets[at["key"]] for name, at in references.items() if not at.get("optional")}
+        name, groups, arguments = main._parse(container["args"])
+        settings = options.read_settings(arguments, config | required, groups)
+        assert (name, settings.store) == (command, secrets["store"])
+        if role == "server":
+            assert (settings.host, settings.api_key, settings.device) == ("0.0.0.0", "a-key", "cpu")
+        port = settings.port if role == "server" else settings.metrics_port
+        assert container["ports"] == [{"name": "http", "containerPort": port}]
+        for probe, route in {"startup": "/healthz", "liveness": "/healthz", "readiness": "/readyz"}.items():
+            assert container[f"{probe}Probe"]["httpGet"] == {"path": route, "port": "http"}
+        assert "memory" in container["resources"]["limits"]
+        assert all(pod[key] == worker[key] for key in ("securityContext", "enableServiceLinks", "volumes"))
+        assert all(container[key] == worker["containers"][0][key] for key in ("image", "securityContext"))
 
 
 def test_the_workflows_are_valid_and_one_calls_the_ci_script(tool):

@@ -1,7 +1,10 @@
 """Runs every command of the deploying guide that needs neither a Docker engine nor a cluster."""
 
+import re
 import shlex
 from pathlib import Path
+
+import yaml
 
 from tests.support.guides import Shell, code_blocks
 from tests.support.worker import free_port
@@ -52,9 +55,16 @@ def test_the_compose_file_and_the_overlay_render_and_every_named_path_exists(too
                 | ["kubectl", "apply", "-k", path]
             ):
                 assert (ROOT / path).exists()
+            case ["kubectl", "create", "secret", *rest]:
+                made = [word.replace("store.txt", "LICENSE").replace("key.txt", "LICENSE") for word in rest]
+                secret = yaml.safe_load(
+                    tool("kubectl", "create", "secret", *made, "--dry-run=client", "-oyaml")
+                )
             case _:
                 raise AssertionError(f"No test covers this command: {line}")
 
-    stack, manifests = rendered
+    stack, manifests, with_search = rendered
     assert all(f'published: "{port}"' in stack for port in (9092, 5432, 8080, 9090, 3000))
     assert all(f"kind: {kind}" in manifests for kind in ("Deployment", "ScaledObject"))
+    required = re.findall(rf"key: (\S+)\s+name: {secret['metadata']['name']}\n", with_search)
+    assert set(required) == secret["data"].keys()

@@ -2,6 +2,7 @@ import json
 import re
 from pathlib import Path
 
+import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -16,6 +17,7 @@ GUIDE = ROOT / "docs/guides/deploying.md"
 # Of docker, pip, apt-get, useradd and Kafka's tools; and of our commands, beside the settings.
 OTHER_FLAGS = {
     "no-deps",
+    "from-file",
     *["build", "from", "timeout", "start-period", "index-url", "no-install-recommends", "uid", "create-home"],
     *["bootstrap-server", "list", "create", "if-not-exists", "topic", "partitions", "watch", "config"],
 }
@@ -25,9 +27,12 @@ def rules():
     return yaml.safe_load(RULES.read_text())["groups"][0]["rules"]
 
 
+def panels():
+    return json.loads((ROOT / "deploy/grafana/dashboard.json").read_text())["panels"]
+
+
 def dashboard_queries():
-    panels = json.loads((ROOT / "deploy/grafana/dashboard.json").read_text())["panels"]
-    return [target["expr"] for panel in panels for target in panel["targets"]]
+    return [target["expr"] for panel in panels() for target in panel["targets"]]
 
 
 def all_text():
@@ -37,13 +42,13 @@ def all_text():
 
 def test_prometheus_accepts_its_configuration_and_each_alert_fires_only_when_it_should(tool):
     tool("promtool", "check", "config", "deploy/prometheus/prometheus.yml")
-    tool("promtool", "test", "rules", RULE_TESTS)
+    tool("promtool", "test", "rules", *RULE_TESTS.parent.glob("*_test.yml"))
 
 
 def test_each_alert_has_a_unit_test_and_a_documented_fix():
     for path in (RULE_TESTS, MANUAL):
         assert set(re.findall(r"Embedstream[A-Z]\w+", path.read_text())) == {
-            rule["alert"] for rule in rules()
+            rule["alert"] for rule in rules() if "alert" in rule
         }
 
 
@@ -52,6 +57,37 @@ def test_the_dashboards_queries_parse(tool, tmp_path):
     recorded = [{"record": f"query{n}", "expr": query} for n, query in enumerate(queries)]
     (tmp_path / "rules.yml").write_text(yaml.safe_dump({"groups": [{"name": "all", "rules": recorded}]}))
     assert f"{len(queries)} rules found" in tool("promtool", "check", "rules", tmp_path / "rules.yml")
+
+
+@pytest.mark.parametrize("under_up", [False, True], ids=["separate processes", "up"])
+def test_the_dashboard_keeps_the_roles_apart(tool, tmp_path, under_up):
+    series = []
+    for role, ready, lag, per_minute in [("worker", 1, 7, 60), ("sink", 0, 500, 6000), ("server", 1, 0, 0)]:
+        target = f'job="a",instance="{"up" if under_up else role}"'
+        labels = f'{target},role="{role}"' if under_up else target
+        series += [
+            {"series": f'embedstream_role_info{{{target},role="{role}"}}', "values": "1x10"},
+            {"series": f"embedstream_ready{{{labels}}}", "values": f"{ready}x10"},
+            {"series": f"embedstream_lag_messages{{{labels}}}", "values": f"{lag}x10"},
+            {"series": f"embedstream_freshness_seconds{{{labels}}}", "values": f"{lag}x10"},
+            {"series": f"embedstream_messages_total{{{labels}}}", "values": f"0+{per_minute}x10"},
+        ]
+    expected = {
+        **{"Workers ready": 1, "Sinks ready": 0, "Servers ready": 1, "Freshness": 500},
+        **{"Messages per second": 1, "Input lag": 7, "Time to clear the lag": 7},
+    }
+    queries = {panel["title"]: panel["targets"][0]["expr"] for panel in panels()}
+    checks = [
+        {
+            "expr": queries[title].replace("$job", "a").replace("$__rate_interval", "4m"),
+            "eval_time": "10m",
+            "exp_samples": [{"labels": "{}", "value": value}],
+        }
+        for title, value in expected.items()
+    ]
+    test = {"interval": "1m", "input_series": series, "promql_expr_test": checks}
+    (tmp_path / "test.yml").write_text(yaml.safe_dump({"tests": [test]}))
+    assert "SUCCESS" in tool("promtool", "test", "rules", tmp_path / "test.yml")
 
 
 def test_every_flag_and_variable_that_is_named_exists():
@@ -72,11 +108,16 @@ def test_a_live_scrape_is_well_formed_and_has_every_metric_and_label_that_is_nam
     tool("promtool", "check", "metrics", stdin=scrape)
 
     samples = [sample for family in text_string_to_metric_families(scrape) for sample in family.samples]
-    assert set(re.findall(r"\b(?:embedstream|process)_\w+", all_text())) <= {
+    # A name that follows a colon is part of a recording rule's name.
+    assert set(re.findall(r"(?<![\w:])(?:embedstream|process)_\w+", all_text())) <= {
         sample.name for sample in samples
     }
+    recorded = {rule["record"]: rule["expr"] for rule in rules() if "record" in rule}
     for query in dashboard_queries() + [rule["expr"] for rule in rules()]:
+        query += "".join(expr for name, expr in recorded.items() if name in query)
         labels = {pair for sample in samples if sample.name in query for pair in sample.labels.items()}
+        # Other roles report their own names, and the user labels a job that scales to zero.
+        labels |= {("role", "sink"), ("role", "server"), ("role", "worker"), ("scales_to_zero", "true")}
         grouped = {name for listed in re.findall(r"by \((.*?)\)", query) for name in listed.split(", ")}
         # Prometheus adds the first two, and a worker with several streams the third.
         assert grouped - {"job", "instance", "stream"} <= {name for name, _ in labels}
