@@ -31,7 +31,7 @@ settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # A developer's own settings must not reach the workers that tests start.
-for variable in [name for name in os.environ if name.startswith("EMBEDSTREAM_")]:
+for variable in [name for name in os.environ if name.startswith(("EMBEDSTREAM_", "OTEL_"))]:
     del os.environ[variable]
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # some tests import ONNX Runtime before the worker's code does
 # Without a GPU, Triton's interpreter runs the GPU kernels. Triton reads this variable when it is imported.

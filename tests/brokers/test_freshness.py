@@ -17,11 +17,11 @@ from embedstream.config.parts import ConnectionSettings
 from embedstream.config.settings import Settings
 from embedstream.errors import BrokerError
 from embedstream.messages.dead_letters import REPLAY_TIMESTAMP
+from embedstream.messages.origin import origin_timestamp
 from embedstream.messages.records import Record
-from embedstream.messages.timestamps import origin_timestamp
 from embedstream.messages.versions import TIMESTAMP_HEADER
 from embedstream.telemetry import metrics
-from tests.release import commands
+from tests.faults import commands
 from tests.support.outside import Message
 from tests.support.redis_driver import connected, until
 from tests.support.results import result
@@ -129,7 +129,9 @@ async def test_aborted_records_and_markers_do_not_wait(outside, names, backlog):
         assert await backlog.in_output(SINK) == []
         end()
         async with asyncio.timeout(60):  # Kafka writes the marker after it has answered the producer.
-            while [each.timestamp_ms for each in await backlog.in_output(SINK)] != expected:
+            while True:
+                if [each.timestamp_ms for each in await backlog.in_output(SINK)] == expected:
+                    break
                 await asyncio.sleep(0.05)
 
 

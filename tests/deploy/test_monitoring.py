@@ -73,8 +73,13 @@ def test_the_dashboard_keeps_the_roles_apart(tool, tmp_path, under_up):
             {"series": f"embedstream_messages_total{{{labels}}}", "values": f"0+{per_minute}x10"},
         ]
     expected = {
-        **{"Workers ready": 1, "Sinks ready": 0, "Servers ready": 1, "Freshness": 500},
-        **{"Messages per second": 1, "Input lag": 7, "Time to clear the lag": 7},
+        "Workers ready": 1,
+        "Sinks ready": 0,
+        "Servers ready": 1,
+        "Freshness": 500,
+        "Messages per second": 1,
+        "Input lag": 7,
+        "Time to clear the lag": 7,
     }
     queries = {panel["title"]: panel["targets"][0]["expr"] for panel in panels()}
     checks = [

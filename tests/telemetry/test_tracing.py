@@ -206,4 +206,8 @@ def test_a_wrong_variable_is_only_a_warning(drain):
 
 def test_nothing_is_imported_while_tracing_is_off(drain):
     log = drain({"PYTHONPROFILEIMPORTTIME": "1"})
-    assert ("embedstream.telemetry.tracing" in log, "opentelemetry" in log) == (True, False)
+    assert "embedstream.telemetry.tracing" in log
+    # redis-py imports OpenTelemetry's metrics for itself, if they are installed.
+    assert not any(
+        name in log for name in ("telemetry.span", "opentelemetry.sdk.trace", "opentelemetry.exporter")
+    )

@@ -15,6 +15,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from embedstream.brokers.admin import Backlog, Waiting
 from embedstream.retry import ExponentialBackoff
 from embedstream.telemetry import metrics
+from embedstream.telemetry.streams import ROLE
 from embedstream.waiting import first_of
 
 log = logging.getLogger(__name__)
@@ -44,6 +45,11 @@ class Ages:
 
     def oldest(self, now: float) -> float:
         return max(0.0, now - min(self._since.values(), default=math.inf))
+
+
+def is_exported(metrics_port: int | None) -> bool:
+    """Returns whether anyone can read the gauge. Under `up`, which sets ROLE, the server exports it."""
+    return bool(metrics_port or ROLE.get())
 
 
 async def export_freshness(backlog: Backlog, in_input: FindWaiting, in_output: FindWaiting) -> None:

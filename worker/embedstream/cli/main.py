@@ -14,6 +14,7 @@ from embedstream.config.settings import LogSettings, SecuritySettings, Settings,
 from embedstream.config.streams import refuse_conflicting_streams
 from embedstream.errors import EmbedstreamError, SettingsError
 from embedstream.telemetry.logs import hide_secrets, set_up_logs
+from embedstream.telemetry.tracing import flush_spans
 from embedstream.terminal import printable_lines, say
 from embedstream.worker.supervisor import CHILD_VARIABLE
 
@@ -47,6 +48,7 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
 
 def _exit_without_joining(status: int) -> NoReturn:
     """Exits without waiting for threads: a hung lane, a download or a retrying client may never end."""
+    flush_spans()
     sys.stderr.flush()
     os._exit(status)
 

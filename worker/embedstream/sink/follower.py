@@ -206,7 +206,8 @@ class Follower:
                     if not existed:
                         await self._read_index_state()
                     await self._defer_index_for_first_fill(changes, writer.saved)
-                    await self._call_store(partial(writer.save, writes, page.position, manifest))
+                    with self._progress.storing(page.records):
+                        await self._call_store(partial(writer.save, writes, page.position, manifest))
                 else:
                     # The collection does not exist yet. Any vector would have caused it to be created, so
                     # this page holds only deletes. The sink reads those deletes again once the collection

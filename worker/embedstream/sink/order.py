@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 import orjson
 
 from embedstream.errors import EmbedstreamError
+from embedstream.messages.origin import origin_timestamp
 from embedstream.messages.records import Record
 from embedstream.messages.versions import (
     INPUT_ID_HEADER,
@@ -73,6 +74,7 @@ class Changes:
     fingerprints: dict[tuple[str, int], str] = field(default_factory=dict)
     unreadable: list[str] = field(default_factory=list)  # the positions of the records that are not results
     delay_seconds: float = 0  # how long after its input the page's last result was published
+    input_timestamps: list[int] = field(default_factory=list)  # when each change entered the input, in ms
 
     @property
     def ids(self) -> list[str]:
@@ -88,6 +90,7 @@ def changes_of(records: Iterable[Record]) -> Changes:
             changes.unreadable.append(record.source)
             continue
         deleted = row is None
+        changes.input_timestamps.append(origin_timestamp(record, result))
         in_input = _input_version(record, result, deleted)
         changes.rows.append(
             RowChange(row_id, row, RowVersion(record.source, record.timestamp_ms, deleted, in_input))

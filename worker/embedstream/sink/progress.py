@@ -1,5 +1,6 @@
 """Counts what a sink has written, for the metrics and for the log."""
 
+import contextlib
 import logging
 import time
 from collections import Counter
@@ -8,6 +9,7 @@ from collections.abc import Sequence
 from embedstream.messages.records import Record
 from embedstream.sink.order import Changes, RowChange
 from embedstream.telemetry import metrics
+from embedstream.telemetry.tracing import tracer
 
 log = logging.getLogger(__name__)
 
@@ -15,11 +17,17 @@ WARNINGS_PER_REPORT = 10  # An output full of skipped, refused or altered rows m
 
 
 class SinkProgress:
-    def __init__(self) -> None:
+    def __init__(self, broker_kind: str = "", output: str = "", group: str = "") -> None:
+        """The arguments describe the sink in its spans."""
+        self._tracer, self._source = tracer(), (broker_kind, output, group)
         self._counts = Counter(stored=0, deleted=0, skipped=0, altered=0, superseded=0, refused=0)
         self._started = self._reported_at = time.monotonic()
         self._results = self._reported_results = self._warnings = 0
         metrics.MESSAGES.labels("stored")
+
+    def storing(self, records: Sequence[Record]) -> contextlib.AbstractContextManager[None]:
+        """Traces the write of these records, if tracing is on."""
+        return self._tracer.storing(*self._source, records) if self._tracer else contextlib.nullcontext()
 
     def count(self, records: Sequence[Record], changes: Changes, superseded: Sequence[RowChange]) -> None:
         lost = {id(change) for change in superseded}
@@ -40,8 +48,12 @@ class SinkProgress:
         self._counts.update(outcomes, altered=len(altered), superseded=len(superseded), refused=len(refused))
         self._results += len(records)
         now_ms = time.time() * 1000
-        for record in records:
-            metrics.LATENCY_SECONDS.observe(max(0, now_ms - record.timestamp_ms) / 1000)
+        for histogram, timestamps in (
+            (metrics.LATENCY_SECONDS, [record.timestamp_ms for record in records]),
+            (metrics.END_TO_END_SECONDS, changes.input_timestamps if changes.rows else []),
+        ):
+            for timestamp_ms, number in Counter(timestamps).items():
+                histogram.labels().observe(max(0, now_ms - timestamp_ms) / 1000, number)
         warnings = [
             f"The row {row.id[:200]!r} (the result at {row.source}) was left out of the store: {row.refused}."
             for row in refused

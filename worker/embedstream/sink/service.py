@@ -5,7 +5,8 @@ import hashlib
 import logging
 import time
 
-from embedstream.brokers import make_feed
+from embedstream.brokers import freshness, make_backlog, make_feed
+from embedstream.brokers.admin import Waiting
 from embedstream.brokers.feed import SINK_GROUP_PREFIX, Position
 from embedstream.config.parts import ConnectionSettings
 from embedstream.config.settings import ProcessSettings, SinkSettings, StoreSettings
@@ -21,6 +22,7 @@ log = logging.getLogger(__name__)
 TICK_SECONDS = 0.05
 LAG_REPORT_SECONDS = 1.0
 CLOSE_SECONDS = 2.0
+MANIFEST_TIMEOUT_SECONDS = 5
 
 
 def consumer_group_of(store: StoreSettings) -> str:
@@ -44,8 +46,10 @@ class Sink:
         worker_group: str,
     ) -> None:
         self._store = make_store(store)
-        self._feed = make_feed(connection, output, consumer_group_of(store), worker_group)
-        self._settings, self.lifecycle, self._progress = settings, Lifecycle(), SinkProgress()
+        self._connection, self._output, self._group = connection, output, consumer_group_of(store)
+        self._feed = make_feed(connection, output, self._group, worker_group)
+        self._settings, self.lifecycle = settings, Lifecycle()
+        self._progress = SinkProgress(connection.broker_kind, output, self._group)
         self._trim_output = options.trim_output
         self._follower = Follower(
             self._feed,
@@ -58,7 +62,7 @@ class Sink:
         self._log_fields = {
             "broker": connection.broker_address,
             "output": output,
-            "group": consumer_group_of(store),
+            "group": self._group,
             "store": store.store_address,
             "collection": store.collection,
         }
@@ -120,7 +124,25 @@ class Sink:
         )
         if Position().reaches(end) and not model:
             log.warning("%s is empty, or does not exist yet.", self._log_fields["output"])
-        await first_of(self._follower.run(model), self._report_lag(), self._follow_end(), self._monitor())
+        exports = [self._export_freshness()] if freshness.is_exported(self._settings.metrics_port) else []
+        await first_of(
+            self._follower.run(model), self._report_lag(), self._follow_end(), self._monitor(), *exports
+        )
+
+    async def _export_freshness(self) -> None:
+        backlog = make_backlog(self._connection, self._output)
+
+        async def in_input() -> list[Waiting]:
+            async with asyncio.timeout(MANIFEST_TIMEOUT_SECONDS):
+                manifest = await self._feed.manifest()
+            if not (manifest and manifest.input and manifest.group):
+                return []
+            return await backlog.in_input(manifest.input, manifest.group)
+
+        async def in_output() -> list[Waiting]:
+            return await backlog.in_output(self._group) if self._feed.may_report else []
+
+        await freshness.export_freshness(backlog, in_input, in_output)
 
     async def _report_lag(self) -> None:
         while True:
@@ -138,7 +160,9 @@ class Sink:
         # trimming.
         if follower.position is None or not (follower.position.positions or follower.has_accepted_output):
             return
-        self._lag = await self._feed.report_position(follower.position)
+        self._lag = await self._feed.report_position(
+            follower.position, stopping=self.lifecycle.stopping.is_set()
+        )
         if self._trim_output and (durable := follower.durable_position):
             await self._feed.trim(durable)
 

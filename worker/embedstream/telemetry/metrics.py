@@ -125,6 +125,12 @@ LAG = PerStream(
     "Input messages that the consumer group has not committed. Every worker reports the whole group's "
     "lag, so do not sum over workers",
 )
+FRESHNESS = PerStream(
+    _gauge,
+    "freshness_seconds",
+    "Age of the oldest change that is in the input and not yet in the store, or 0 if none is waiting. "
+    "Workers and sinks all report it, so take the maximum",
+)
 IN_FLIGHT_MESSAGES = PerStream(
     _gauge, "in_flight_messages", "Messages that are fetched but not yet committed"
 )
@@ -170,6 +176,11 @@ LATENCY_SECONDS = PerStream(
     _weighted_timing,
     "latency_seconds",
     "Seconds from when a message was produced until its result was published",
+)
+END_TO_END_SECONDS = PerStream(
+    _weighted_timing,
+    "end_to_end_seconds",
+    "Sink: seconds from an input message's timestamp until its row was stored or deleted",
 )
 REQUEST_SECONDS = _timing("request_seconds", "Server: seconds taken to answer a request, by route", "route")
 

@@ -107,7 +107,7 @@ class Tracer:
     ) -> None:
         """Records an operation that began at `start_ns`, and has just ended. `error` names a type."""
         end_ns, (operation_type, kind) = time.time_ns(), _OPERATIONS[operation]
-        attributes = {
+        attributes: dict[str, str | int] = {
             "messaging.system": at.system,
             "messaging.operation.name": operation,
             "messaging.operation.type": operation_type,

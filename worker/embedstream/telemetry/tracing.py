@@ -1,6 +1,6 @@
 """Turns OpenTelemetry tracing on if the standard OTEL_ variables ask for it.
 
-While tracing is off, `tracer` returns None, so nothing imports OpenTelemetry or looks at a message.
+While tracing is off, `tracer` returns None, so we neither import OpenTelemetry nor look at a message.
 """
 
 import functools

@@ -4,10 +4,11 @@ import asyncio
 import contextlib
 import logging
 import time
+from functools import partial
 
-from embedstream.brokers import make_broker
+from embedstream.brokers import freshness, make_backlog, make_broker
 from embedstream.brokers.in_flight import CLOSE_SECONDS, InFlight, ProcessStreams
-from embedstream.config.parts import PipelineSettings, broker_parts
+from embedstream.config.parts import ConnectionSettings, PipelineSettings, broker_parts
 from embedstream.config.settings import Settings
 from embedstream.engine.core import Engine
 from embedstream.engine.jobs import EngineInfo
@@ -17,6 +18,7 @@ from embedstream.messages.records import Kind
 from embedstream.telemetry import metrics
 from embedstream.telemetry.streams import in_stream
 from embedstream.telemetry.tally import Tally
+from embedstream.telemetry.tracing import tracer
 from embedstream.waiting import first_of
 from embedstream.worker.pipeline import Pipeline
 from embedstream.worker.startup import check_output, read_output
@@ -90,8 +92,10 @@ class Stream:
             if not self.name and plan.manifest.query_prompt != self.settings.query_prompt:
                 engine.use_query_prompt(plan.manifest.query_prompt)
             await self._broker.set_manifest(plan.manifest, established=plan.has_our_results)
-            settings = plan.settings.part(PipelineSettings)
-            self._pipeline = Pipeline(settings, self._broker, self._in_flight, engine, self._tally)
+            settings, ours = plan.settings.part(PipelineSettings), self.settings
+            route = ours.broker_kind, ours.input, ours.group, ours.output, ours.dead_letter
+            spans = started.for_worker(*route) if (started := tracer()) else None
+            self._pipeline = Pipeline(settings, self._broker, self._in_flight, engine, self._tally, spans)
 
     def log_started(self, info: EngineInfo) -> None:
         settings = self.settings
@@ -109,7 +113,8 @@ class Stream:
         stop, stop_at_once = lifecycle.stopping, lifecycle.stopping_at_once
         with in_stream(self.name):
             self._running = asyncio.create_task(self._pipeline.run())
-            await first_of(self._running, self._wait_and_finish(stop, stop_at_once))
+            exports = [self._export_freshness()] if freshness.is_exported(self.settings.metrics_port) else []
+            await first_of(self._running, self._wait_and_finish(stop, stop_at_once), *exports)
         await first_of(self.close(), stop_at_once.wait())
 
     async def close(self) -> None:
@@ -151,6 +156,12 @@ class Stream:
             outcomes = self._tally.outcomes
             if self.settings.drain and 0 < outcomes[Kind.DEAD_LETTER] == outcomes.total():
                 raise EmbedstreamError(ONLY_DEAD_LETTERS)
+
+    async def _export_freshness(self) -> None:
+        settings = self.settings
+        backlog = make_backlog(settings.part(ConnectionSettings), settings.output)
+        in_input = partial(backlog.in_input, settings.input, settings.group)
+        await freshness.export_freshness(backlog, in_input, partial(freshness.waiting_for_sinks, backlog))
 
     async def _wait_and_finish(self, stop: asyncio.Event, stop_at_once: asyncio.Event) -> None:
         if self.settings.drain:

@@ -17,8 +17,8 @@ from embedstream.brokers.kafka.provenance import group_offsets
 from embedstream.brokers.kafka.topics import to_records
 from embedstream.errors import BrokerError
 from embedstream.messages.dead_letters import input_timestamp
+from embedstream.messages.origin import origin_timestamp
 from embedstream.messages.records import Record
-from embedstream.messages.timestamps import origin_timestamp
 
 _SKIP_BYTES = 1 << 20  # the size of a fetch that gets past markers and aborted records
 
@@ -61,7 +61,7 @@ class KafkaBacklog:
         return running
 
     async def _find(self, name: str) -> client.Topic | None:
-        """Unlike `Topics.find`, this does not ask for the topic's settings, which needs another permission."""
+        """Unlike `Topics.find`, this needs no permission to read the topic's settings."""
 
         async def attempt() -> client.Topic | None:
             found = (await self._cluster.metadata([name]))[name]

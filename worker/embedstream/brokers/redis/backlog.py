@@ -9,8 +9,8 @@ from embedstream.brokers.redis import feed, streams
 from embedstream.brokers.redis.client import Client
 from embedstream.brokers.redis.entries import format_entry_id, parse_entry_id, to_record
 from embedstream.messages.dead_letters import input_timestamp
+from embedstream.messages.origin import origin_timestamp
 from embedstream.messages.records import Record
-from embedstream.messages.timestamps import origin_timestamp
 
 _MAX_SEQUENCE = 2**64 - 1
 

@@ -30,7 +30,8 @@ class Share:
         """Returns the settings for the child that has this share."""
         name = settings.group_instance_id and f"{settings.group_instance_id}.{self.number}"
         ours = replace(settings, cores=self.cores, gpu_bytes=self.gpu_bytes, group_instance_id=name)
-        return replace(ours, processes=1, metrics_port=None)
+        # No child opens the metrics port. The first keeps the setting, so that it measures the freshness.
+        return replace(ours, processes=1, metrics_port=settings.metrics_port if self.number == 1 else None)
 
     @property
     def memory_advice(self) -> str:
