@@ -112,10 +112,11 @@ def test_a_live_scrape_is_well_formed_and_has_every_metric_and_label_that_is_nam
     scrape = worker.get("/metrics")[1]
     tool("promtool", "check", "metrics", stdin=scrape)
 
-    samples = [sample for family in text_string_to_metric_families(scrape) for sample in family.samples]
+    families = list(text_string_to_metric_families(scrape))
+    samples = [sample for family in families for sample in family.samples]
     # A name that follows a colon is part of a recording rule's name.
     assert set(re.findall(r"(?<![\w:])(?:embedstream|process)_\w+", all_text())) <= {
-        sample.name for sample in samples
+        each.name for each in (*families, *samples)
     }
     recorded = {rule["record"]: rule["expr"] for rule in rules() if "record" in rule}
     for query in dashboard_queries() + [rule["expr"] for rule in rules()]:
