@@ -14,6 +14,7 @@ from tests.release.commands import run_here
 from tests.support.outside import Message
 from tests.support.proxy import Proxy
 from tests.support.server import Server
+from tests.support.worker import free_port
 
 SLOW_WORKER = Path(__file__).with_name("slow_worker.py")
 on_redis = pytest.mark.parametrize("outside", ["redis"], indirect=True)
@@ -173,6 +174,51 @@ def test_a_hung_forward_pass_ends_the_process_as_a_crash(start, where, outside, 
     outside.send(names.input, documents(1))
     assert (up.wait(), "--forward-timeout" in up.log) == (1, True)
     assert "worker" not in [event["role"] for event in up.events("stopped")]
+
+
+@on_redis
+@pytest.mark.long
+@pytest.mark.parametrize(("step", "signals"), [("load", 1), ("forward", 2)])
+def test_signals_end_a_process_whose_model_is_busy(start, where, outside, names, tmp_path, step, signals):
+    (tmp_path / "hold-load").touch()
+    up = start(*where, "--shutdown-timeout", 1000, launcher=(sys.executable, SLOW_WORKER, tmp_path))
+    up.until((tmp_path / "held-load").exists)
+    loading = "loading the model"
+    assert up.get("/readyz") == (503, f"{loading}\nworker: {loading}\nsink: starting\nserver: {loading}\n")
+    if step == "forward":
+        (tmp_path / "hold-load").unlink()
+        ready(up)
+        (tmp_path / "hold-forward").touch()
+        outside.send(names.input, documents(1))
+        up.until((tmp_path / "held-forward").exists)
+    for _ in range(signals - 1):
+        up.process.send_signal(signal.SIGTERM)
+        up.until(lambda: "Finishing 1 messages" in up.log)
+    assert (up.terminate(), "Traceback" in up.log) == (0, False), up.log
+
+
+@on_redis
+@pytest.mark.long
+def test_without_its_store_the_process_embeds_and_stops_when_asked(start, outside, names):
+    outside.send(names.input, documents(1))
+    store = f"postgresql://postgres@127.0.0.1:{free_port()}/postgres"
+    up = start("--broker", outside.url, *names.flags, "--store", store, "--shutdown-timeout", 1000)
+    away = "waiting for the store"
+    up.until(lambda: up.get("/readyz") == (503, f"{away}\nworker: ok\nsink: {away}\nserver: {away}\n"))
+    up.until(lambda: outside.read(names.output))
+    assert (up.post("/embed", inputs="a query").status_code, up.terminate()) == (200, 0)
+
+
+@on_redis
+@pytest.mark.long
+def test_an_alias_is_refused_as_the_collection(start, where, outside, names, postgres_store):
+    outside.send(names.input, documents(1))
+    assert start(*where, "--drain").wait() == 0
+    alias = f"{postgres_store.collection}_alias"
+    with postgres_store.ours() as store:
+        assert store.point_alias(alias, None)
+    up = start(*where, "--collection", alias)
+    assert (up.wait(), f"as in --collection {postgres_store.collection}." in up.log) == (2, True), up.log
 
 
 @on_redis

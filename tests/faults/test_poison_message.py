@@ -23,7 +23,8 @@ def test_only_the_poison_message_becomes_a_dead_letter(
     messages = [message_of(number, "1 " * 110 if number == POISON else None) for number in range(SENT)]
     faulty_broker.send(names.input, messages)
     flags = [*worker_flags(faulty_broker, names, tiny_model), "--delivery", "exactly-once"]
-    flags += request.getfixturevalue("postgres_store").flags if command == "up" else []
+    if command == "up":  # With tracking, the output would also hold the delete of the poison's document.
+        flags += [*request.getfixturevalue("postgres_store").flags, "--no-track-documents"]
     with WorkerPool(flags, size=1, env={"FAULT_POISON_TOKENS": "100"}, command=command) as pool:
         wait_until(lambda: not faulty_broker.outside.uncommitted(names.input, names.group), 240, pool.logs)
 

@@ -194,7 +194,7 @@ def test_the_readmes_commands_run_from_the_wheel(from_wheel, outside, names, pos
     """The folder holds two short pages in place of the manual, which would take much longer to embed."""
     (tmp_path / "docs").mkdir()
     (tmp_path / "docs" / "crashes.md").write_text("# Crashes\n\nIf a worker dies, another one takes over.\n")
-    (tmp_path / "docs" / "bread.html").write_text("<title>Bread</title><p>Let the dough <b>rise</b>.</p>")
+    (tmp_path / "docs" / "bread.html").write_text("<p>Let the dough <b>rise</b>.</p>")
     _, commands, search = readme_blocks("sh")
     commands = re.sub(r"kafka://\S+", outside.url, commands[commands.index("export ") :])
     commands = re.sub(r"postgresql://\S+", postgres_store.url, commands)

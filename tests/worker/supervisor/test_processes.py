@@ -123,6 +123,7 @@ def test_the_whole_has_one_worker_s_series_and_the_group_s_lag(outside, names, r
     assert (ready(single), psutil.Process(single.process.pid).children()) == ({}, [])
     assert "process" not in single.started()
     assert scrape(whole).keys() == scrape(single).keys()
+    assert whole.metric("embedstream_role_info") == whole.metric("embedstream_role_info", role="worker") == 1
     resident = sum(psutil.Process(pid).memory_info().rss for pid in pids)
     assert whole.metric("process_resident_memory_bytes") == pytest.approx(resident, rel=0.1)
 
