@@ -57,7 +57,12 @@ class TextSource(io.RawIOBase):
             self.file = io.FileIO(os.dup(sys.stdin.fileno() if sys.stdin else -1) if path == "-" else path)
             "a".encode(encoding or "utf-8")  # also refuses codecs that are not for text, such as base64
         except OSError as error:
-            fix = " Give the path of a file, or - for standard input. Only `send` takes a folder."
+            is_folder = isinstance(error, IsADirectoryError)
+            fix = (
+                " Only `send` takes a folder."
+                if is_folder
+                else " Check the path, or give - for standard input."
+            )
             raise self._unreadable(error, fix) from None
         except (LookupError, UnicodeError):
             raise SettingsError(f"--encoding {encoding} is unknown. Try cp1252 or shift_jis.") from None
