@@ -42,6 +42,7 @@ def test_any_values_give_a_clear_error_or_a_usable_record(changes):
         ('{"model":"team/a","max_tokens":1,"revision":"../../x"}', "damaged"),
         ('{"model":"/a","max_tokens":0}', "damaged"),
         ("[" * 2000, "damaged"),
+        (r'{"model":"/a","max_tokens":1,"prompt":"\udcff"}', "damaged"),
         ("[]", "damaged"),
         (7, "damaged"),
     ],
@@ -50,6 +51,12 @@ def test_any_values_give_a_clear_error_or_a_usable_record(changes):
 def test_a_record_that_no_worker_would_write_is_refused(encoded, cause):
     with pytest.raises(SettingsError, match=cause):
         ModelRecord.decode(encoded, "it")
+
+
+@pytest.mark.parametrize("field", ["model_record", "computation", "prompt", "query_prompt"])
+def test_a_manifest_with_a_value_of_the_wrong_type_is_refused(field):
+    with pytest.raises(SettingsError, match="damaged"):
+        Manifest.decode(json.dumps({"fingerprint": "9f", "chunked": False, field: [1]}))
 
 
 @pytest.mark.parametrize("length", range(0, 2400, 150))

@@ -9,6 +9,7 @@ import hashlib
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
+from typing import Any
 
 import orjson
 
@@ -111,11 +112,13 @@ class Manifest:
             return cls(fingerprint[:64], "chunks" in flags, id_field="id" if "id" in flags else None)
         try:
             values = orjson.loads(encoded)
-            if unknown := sorted(values.keys() - {each.name for each in fields(cls)}):
+            if unknown := sorted(values.keys() - _FIELD_TYPES.keys()):
                 raise SettingsError(
                     f"The output's manifest has the field {unknown[0][:64]!r}, which this release does not "
                     "know. Upgrade embedstream."
                 )
+            if not all(isinstance(value, _FIELD_TYPES[name]) for name, value in values.items()):
+                raise TypeError
             return cls(**values)
         except (ValueError, TypeError):
             raise SettingsError(f"The output's manifest is damaged.\n{NEW_OUTPUT_FIX}") from None
@@ -179,6 +182,9 @@ class Manifest:
             return None
         before, now = (" and ".join(f"{name}={each[name]}" for name in names) for each in (stored, given))
         return f"{before}, and this model's config.json gives {now}"
+
+
+_FIELD_TYPES: dict[str, Any] = {each.name: each.type for each in fields(Manifest)}
 
 
 def why_incomplete(output: str, manifest: Manifest) -> str | None:

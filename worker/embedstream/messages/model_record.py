@@ -59,6 +59,7 @@ class ModelRecord:
                     "release does not know. Upgrade embedstream."
                 )
             record = cls(**values)  # type: ignore[arg-type]
+            (record.prompt or "").encode()  # A tokenizer cannot take a lone surrogate.
         except (ValueError, TypeError, AttributeError, RecursionError):
             raise damaged from None
         if not record._is_valid():

@@ -143,7 +143,9 @@ class Follower:
     async def _try_to_switch(self, target: Target) -> bool:
         try:
             await self._switch(target)
-        except Exception as error:  # Whatever is wrong with the new model, the current pair still works.
+        except asyncio.CancelledError:
+            raise
+        except BaseException as error:  # A panic in a tokenizer's Rust code is not an Exception.
             self._report_failure(error)
             return False
         metrics.SWITCH_FAILING.set(0)
@@ -222,7 +224,7 @@ class Follower:
         if searches and searches not in (self._named, self.pair.searches):
             await searches.close()
 
-    def _report_failure(self, error: Exception) -> None:
+    def _report_failure(self, error: BaseException) -> None:
         metrics.SWITCH_FAILING.set(1)
         cause = str(error) if isinstance(error, EmbedstreamError) else f"{first_line(error)}."
         searches = self.pair and self.pair.searches

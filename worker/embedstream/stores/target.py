@@ -79,8 +79,8 @@ class Target:
             return given
         values: dict[str, Any] = {name: getattr(record, name) for name in _RECORDED_SETTINGS}
         values |= {"model": record.model, "trust_remote_code": False, "prompt_name": None}
-        prompt = self.manifest and self.manifest.prompt
-        if record.prompt is None and isinstance(prompt, str) and not is_abbreviated(prompt):
+        prompt = self.manifest.prompt if self.manifest else None
+        if record.prompt is None and prompt is not None and not is_abbreviated(prompt):
             values["prompt"] = prompt
         if record.onnx:
             values |= {"backend": "onnx", "dtype": "auto"}  # A graph runs only in its own dtype.
