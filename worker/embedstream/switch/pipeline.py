@@ -1,0 +1,176 @@
+"""One side of a switch: a collection, with the output and the workers that fill it.
+
+The collection's checkpoint names the output, and the output's manifest names the input, the consumer group
+and the dead letters. So the user needs to name only the collection.
+"""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from typing import NamedTuple
+
+from embedstream.brokers.feed import Position
+from embedstream.config.parts import ConnectionSettings
+from embedstream.config.settings import Settings, StoreSettings
+from embedstream.errors import SettingsError
+from embedstream.messages.manifest import Manifest
+from embedstream.messages.records import chunk_id
+from embedstream.sink.completeness import loss_before
+from embedstream.sink.order import RowVersion, changes_of
+from embedstream.sink.service import consumer_group_of
+from embedstream.stores.base import Checkpoint
+from embedstream.terminal import counted
+from embedstream.verify.clients import LogReader, StoreClient, open_admin
+from embedstream.verify.dead_letters import DeadLetters
+from embedstream.verify.expected import comparable
+from embedstream.verify.scope import Scope
+from embedstream.verify.spill import Spill
+from embedstream.verify.worker_settings import describe_worker, for_output
+
+POLL_SECONDS = 0.1
+
+
+class DocumentState(NamedTuple):
+    """What a collection holds of one document. It may have neither a row nor a record of a delete."""
+
+    is_stored: bool
+    is_deleted: bool
+    version: str  # changes whenever the sink writes or deletes the document's first row
+
+
+class Pipeline:
+    def __init__(
+        self, settings: Settings, client: StoreClient, checkpoint: Checkpoint, spill: Spill, wait: float
+    ) -> None:
+        """`wait` is how many seconds `catch_up` waits for the workers, and then for the sink."""
+        self.name, self.spill = settings.collection, spill
+        self._settings, self._client, self._wait = for_output(settings, checkpoint.output), client, wait
+        self._connection = settings.part(ConnectionSettings)
+        self._adopt(Manifest.decode(checkpoint.manifest) if checkpoint.manifest else None)
+        spill.run("CREATE TABLE documents (key TEXT PRIMARY KEY) WITHOUT ROWID")
+
+    async def connect(self, stack: contextlib.AsyncExitStack) -> None:
+        sink_group = consumer_group_of(self._settings.part(StoreSettings))
+        reader = LogReader(self._connection, self.stream.output, sink_group, self.stream.group)
+        self._output = await stack.enter_async_context(reader)
+        self._adopt(await self._output.manifest() or self.manifest)
+        self._admin = await stack.enter_async_context(open_admin(self._connection, self.stream))
+        self._dead_letters = DeadLetters(self.stream, self.spill, self._scope)
+
+    async def list_documents(self) -> None:
+        """Fills the spill's table `documents`."""
+        async for ids in self._client.pages(self._client.store.document_ids()):
+            self.spill.put("documents", [(each,) for each in ids])
+
+    async def states(self, ids: Sequence[str]) -> dict[str, DocumentState]:
+        return await self._client.call(self._read_states, ids)
+
+    async def catch_up(self) -> str | None:
+        """Waits until the collection reflects every message that is in the input now.
+
+        Later messages do not count, so the wait also ends under a steady stream of edits. Returns None on
+        success, and otherwise says what is behind and how to cure that.
+        """
+        if Position().reaches(await self._output.end()):
+            return (
+                f"The output {self.stream.output}, which filled {self.name}, does not exist at "
+                f"{self._connection.broker_address}. Give the sink's --broker."
+            )
+        return await self._wait_for_workers() or await self._wait_for_sink()
+
+    async def why_sink_cannot_go_on(self) -> str | None:
+        """Reads from the checkpoint as a sink would, which shows whether the checkpoint fits the output."""
+        checkpoint = await self._client.checkpoint()
+        async with self._output.another() as reader:
+            reader.seek(checkpoint.position)
+            try:
+                page = await reader.read(1, 1)
+            except SettingsError as error:  # The output has been replaced.
+                return str(error).replace("\n", " ")
+            if loss := loss_before(page, reader.name, self.manifest, checkpoint):
+                advice = loss.advice(is_output_complete=not await reader.missing_start())
+                return f"The sink of {self.name} cannot go on, because {loss.clause}. {advice}"
+        if page.rolled_back:
+            return f"{self.name} has results that {reader.name} has lost. A running sink undoes them."
+        return None
+
+    async def has_workers(self) -> bool:
+        return bool((await self._admin.status()).members)
+
+    async def read_dead_letters(self) -> None:
+        """Fills the spill's table `dead_letters` with each document's newest dead letter."""
+        await self._dead_letters.read(self._admin)
+
+    async def drop_resolved_dead_letters(self) -> None:
+        """This can mean reading the whole output, so first remove the dead letters that do not matter."""
+        async with self._output.another() as reader:
+            async with contextlib.aclosing(reader.pages(await reader.end(), Position())) as pages:
+                while self.spill.count("dead_letters") and (page := await anext(pages, None)):
+                    self._dead_letters.observe_output(page.records, changes_of(page.records).rows)
+        if self._dead_letters.needs_input(output_shows_all=False):
+            await self._dead_letters.read_later_input(self._admin, self._decoder)
+
+    def _adopt(self, manifest: Manifest | None) -> None:
+        self.manifest, self._scope = manifest, Scope(chunked=manifest.chunked if manifest else None)
+        # One set of flags cannot describe both pipelines, so a flag only supplies what the manifest lacks.
+        self.stream, self._decoder = describe_worker(self._settings, manifest, overrides=())
+
+    async def _wait_for_workers(self) -> str | None:
+        ends: dict[str, int] = {}
+
+        async def has_passed_ends() -> bool:
+            spans = await self._admin.backlog_spans()
+            return all(spans[name].start >= end for name, end in ends.items() if name in spans)
+
+        # On Kafka, a worker may commit a message by forwarding it. The second pass waits for such messages.
+        for _ in range(2):
+            ends = {name: span.stop for name, span in (await self._admin.backlog_spans()).items()}
+            if ends and not await self._wait_until(has_passed_ends):
+                return await self._why_workers_are_behind()
+        return None
+
+    async def _why_workers_are_behind(self) -> str | None:
+        status, stream = await self._admin.status(), self.stream
+        lag = sum(each.lag for each in status.progress)
+        if status.members and not lag:  # The last messages were removed, so no worker can commit them.
+            return None
+        behind = f"The group {stream.group} has yet to process {counted(lag, 'message') if lag else 'the end'}"
+        if status.members:
+            return f"{behind} of {stream.input}. Wait until its workers have caught up."
+        hint = "" if self.manifest and self.manifest.group else ", or give their --input and --group"
+        return f"{behind} of {stream.input}, and has no running worker. Start its workers{hint}."
+
+    async def _wait_for_sink(self) -> str | None:
+        end, first = comparable(await self._output.end()), (await self._client.checkpoint()).position
+        position = first
+
+        async def has_reached_end() -> bool:
+            nonlocal position
+            position = (await self._client.checkpoint()).position
+            return position.reaches(end) and not position.undoing
+
+        if await self._wait_until(has_reached_end):
+            return None
+        behind = f"{self.name} is behind its output {self.stream.output}"
+        if position.positions != first.positions:
+            return f"{behind}. Wait until its sink has caught up."
+        return f"{behind}, and its checkpoint did not move in {self._wait:g} s. Start its sink, or read its log."
+
+    async def _wait_until(self, condition: Callable[[], Awaitable[bool]]) -> bool:
+        deadline = time.monotonic() + self._wait
+        while not await condition():
+            if time.monotonic() >= deadline:
+                return False
+            await asyncio.sleep(POLL_SECONDS)
+        return True
+
+    def _read_states(self, ids: Sequence[str]) -> dict[str, DocumentState]:
+        store, chunked = self._client.store, self._scope.chunked
+        first_rows = {} if chunked else {each: each for each in ids}
+        if chunked is not False:
+            first_rows |= {chunk_id(each, 0): each for each in ids}
+        stored = {document_id for document_id, _ in store.metadata([*first_rows])}
+        versions = {first_rows[row]: each for row, each in store.versions([*first_rows]).items()}
+        deleted = {name for name, each in versions.items() if RowVersion.decode(each).deleted} - stored
+        return {name: DocumentState(name in stored, name in deleted, versions.get(name, "")) for name in ids}
