@@ -27,10 +27,12 @@ def execute(settings: Settings, arguments: argparse.Namespace) -> int:
         state = "was not created" if previous is None else f"still points at {previous}"
         result = f"The alias {alias} {state}. To switch in spite of this, give --allow-incomplete."
     elif previous is None:
-        result = f"The new alias {alias} points at {collection}. Give `search` and `serve` --collection {alias}."
+        result = (
+            f"The new alias {alias} points at {collection}. Give `search` and `serve` --collection {alias}."
+        )
     elif previous == collection:
         result = f"The alias {alias} already points at {collection}."
     else:
-        result = f"The alias {alias} now points at {collection}. To go back, switch it with --collection {previous}."
+        result = f"The alias {alias} now points at {collection}. To go back, switch it to {previous}."
     say(*outcome.problems, result)
     return 0 if outcome.switched else REFUSED

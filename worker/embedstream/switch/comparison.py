@@ -41,7 +41,9 @@ class Comparison:
         self._show_progress = show_progress
         self.present_is_behind = False
         # `version` is the document's version in the present collection when we last looked.
-        self._spill.run("CREATE TABLE findings (key TEXT PRIMARY KEY, finding TEXT, version TEXT) WITHOUT ROWID")
+        self._spill.run(
+            "CREATE TABLE findings (key TEXT PRIMARY KEY, finding TEXT, version TEXT) WITHOUT ROWID"
+        )
 
     async def run(self, *, new_is_behind: bool) -> str | None:
         """Returns why the new collection is behind, if it fell behind during the comparison."""
@@ -76,7 +78,9 @@ class Comparison:
                 await self._look_at_present(drop_changed=True)
         if self.present_is_behind:
             # The present collection has yet to apply the newest deletes, so we trust the new collection's.
-            await self._drop(self._new, lambda finding, state, _: finding == Finding.MISSING and state.is_deleted)
+            await self._drop(
+                self._new, lambda finding, state, _: finding == Finding.MISSING and state.is_deleted
+            )
         return None
 
     async def _wait_for_present(self) -> bool:
@@ -94,7 +98,8 @@ class Comparison:
 
     async def _look_at_new(self) -> None:
         await self._drop(
-            self._new, lambda finding, state, _: state.is_stored if finding == Finding.MISSING else state.is_deleted
+            self._new,
+            lambda finding, state, _: state.is_stored if finding == Finding.MISSING else state.is_deleted,
         )
 
     async def _drop(self, pipeline: Pipeline, is_harmless: Callable[[str, DocumentState, str], bool]) -> None:

@@ -104,10 +104,11 @@ class Pipeline:
 
     async def drop_resolved_dead_letters(self) -> None:
         """This can mean reading the whole output, so first remove the dead letters that do not matter."""
+        if not self.spill.count("dead_letters"):
+            return
         async with self._output.another() as reader:
-            async with contextlib.aclosing(reader.pages(await reader.end(), Position())) as pages:
-                while self.spill.count("dead_letters") and (page := await anext(pages, None)):
-                    self._dead_letters.observe_output(page.records, changes_of(page.records).rows)
+            async for page in reader.pages(await reader.end(), Position()):
+                self._dead_letters.observe_output(page.records, changes_of(page.records).rows)
         if self._dead_letters.needs_input(output_shows_all=False):
             await self._dead_letters.read_later_input(self._admin, self._decoder)
 
@@ -135,7 +136,9 @@ class Pipeline:
         lag = sum(each.lag for each in status.progress)
         if status.members and not lag:  # The last messages were removed, so no worker can commit them.
             return None
-        behind = f"The group {stream.group} has yet to process {counted(lag, 'message') if lag else 'the end'}"
+        behind = (
+            f"The group {stream.group} has yet to process {counted(lag, 'message') if lag else 'the end'}"
+        )
         if status.members:
             return f"{behind} of {stream.input}. Wait until its workers have caught up."
         hint = "" if self.manifest and self.manifest.group else ", or give their --input and --group"
@@ -155,7 +158,9 @@ class Pipeline:
         behind = f"{self.name} is behind its output {self.stream.output}"
         if position.positions != first.positions:
             return f"{behind}. Wait until its sink has caught up."
-        return f"{behind}, and its checkpoint did not move in {self._wait:g} s. Start its sink, or read its log."
+        return (
+            f"{behind}, and its checkpoint did not move in {self._wait:g} s. Start its sink, or read its log."
+        )
 
     async def _wait_until(self, condition: Callable[[], Awaitable[bool]]) -> bool:
         deadline = time.monotonic() + self._wait

@@ -24,9 +24,9 @@ def findings(present: Pipeline, new: Pipeline, *, new_is_behind: bool, present_i
             continue
         documents = counted(count, "document")
         heading = {
-            Finding.MISSING: f"{new.name} lacks {documents} that {present.name} has:",
-            Finding.DEAD_LETTER: f"{new.name} lacks the newest version of {documents}, which became a dead letter:",
-            Finding.NOT_DELETED: f"{new.name} still has {documents} that {present.name} has deleted:",
+            Finding.MISSING: f"lacks {documents} that {present.name} has:",
+            Finding.DEAD_LETTER: f"lacks the newest version of {documents}, because of dead letters:",
+            Finding.NOT_DELETED: f"still has {documents} that {present.name} has deleted:",
         }[finding]
         query = "SELECT key FROM findings WHERE finding = ? ORDER BY key LIMIT ?"
         ids = [shorten(key, _ID_WIDTH) for (key,) in new.spill.run(query, finding, FIRST_IDS)]
@@ -34,7 +34,7 @@ def findings(present: Pipeline, new: Pipeline, *, new_is_behind: bool, present_i
         cure = _cure(finding, present, new, new_is_behind)
         if present_is_behind and finding is not Finding.DEAD_LETTER:
             cure += f" Some may be right, because {present.name} is itself behind."
-        lines += [heading, *(f"  {each}" for each in ids + more), cure]
+        lines += [f"{new.name} {heading}", *(f"  {each}" for each in ids + more), cure]
     return lines
 
 
@@ -42,8 +42,8 @@ def _cure(finding: Finding, present: Pipeline, new: Pipeline, new_is_behind: boo
     stream = new.stream
     if finding is Finding.DEAD_LETTER:
         return (
-            f"`embedstream dlq list --dead-letter {stream.dead_letter}` says why. Fix the cause, and then run "
-            "`embedstream dlq replay` with the new workers' settings."
+            f"`embedstream dlq list --dead-letter {stream.dead_letter}` says why. Fix the cause, and then "
+            "run `embedstream dlq replay` with the new workers' settings."
         )
     if new_is_behind:
         return f"This may resolve itself when {new.name} has caught up."
@@ -51,7 +51,7 @@ def _cure(finding: Finding, present: Pipeline, new: Pipeline, new_is_behind: boo
     if clause := new.manifest and why_incomplete(stream.output, new.manifest):
         return f"The likely cause is that {clause}. Send {what} to {stream.input} again."
     if stream.input != present.stream.input:
-        return f"{new.name} is filled from {stream.input}, and not from {present.stream.input}. Send {what} there."
+        return f"{new.name} has another input than {present.name}. Send {what} to {stream.input}."
     return (
         f"Send {what} to {stream.input} again. To see where a document stopped, run "
         f"`embedstream verify --output {stream.output} --collection {new.name} --id ID`."

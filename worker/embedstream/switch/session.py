@@ -27,7 +27,9 @@ class Outcome:
 
 
 class Switch:
-    def __init__(self, settings: Settings, alias: str, wait: float, show_progress: Callable[[str], None]) -> None:
+    def __init__(
+        self, settings: Settings, alias: str, wait: float, show_progress: Callable[[str], None]
+    ) -> None:
         self._settings, self._alias, self._wait, self._show_progress = settings, alias, wait, show_progress
         self._stack = contextlib.AsyncExitStack()
 
@@ -42,7 +44,7 @@ class Switch:
             try:
                 problems = await self._find_problems(previous, new)
             except EmbedstreamError as error:
-                # A rollback must be possible even while the broker is down, or the present collection is broken.
+                # A rollback must be possible even if the broker or the present collection is broken.
                 if not settings.allow_incomplete:
                     raise
                 problems = [f"{new.name} has not been checked: {first_line(error)}."]
@@ -50,8 +52,8 @@ class Switch:
                 return Outcome(previous, problems, switched=False)
             if not await client.call(client.store.point_alias, self._alias, previous):
                 raise StoreError(
-                    f"Something else has changed the alias {self._alias} while this command ran, so the alias "
-                    f"does not point at {new.name}.\nIf you still want that, run the command again."
+                    f"Something else has changed the alias {self._alias} while this command ran, so the "
+                    f"alias does not point at {new.name}.\nIf you still want that, run the command again."
                 )
             return Outcome(previous, problems, switched=True)
 
