@@ -47,6 +47,7 @@ MAY_IMPORT = {
     "registry": "config http messages telemetry tls waiting",
     "replay": "brokers.session config messages registry terminal",
     "verify": "brokers config messages replay sink stores terminal waiting",
+    "switch": "brokers.feed config messages replay sink stores terminal verify waiting",
     "demo": "brokers.session config files messages terminal",
     "worker.backpressure": "engine.jobs",
     "worker.work_item": "config documents engine.jobs messages telemetry",
@@ -59,7 +60,7 @@ MAY_IMPORT = {
     "up": "lifecycle config engine.core server.service sink.service telemetry waiting worker.service",
     "embedder": "backends config engine",
     "cli": "backends brokers config demo documents engine files messages replay telemetry terminal "
-    "registry server sink stores up verify waiting worker",
+    "registry server sink stores up switch verify waiting worker",
     "__init__": "embedder messages.results",
     "__main__": "cli",
 }

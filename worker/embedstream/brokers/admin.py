@@ -93,6 +93,13 @@ class Admin(OutputReader, Protocol):
     async def backlog_start(self) -> list[str]:
         """Returns an `after` for `read`, from which the input holds all that the group has not committed."""
 
+    async def backlog_spans(self) -> dict[str, range]:
+        """Returns the positions from the group's oldest uncommitted message to the end, by `Progress.name`.
+
+        A partition or stream with no such message is left out. Messages that were removed before the group
+        read them count as uncommitted. The positions are good only for comparing with later positions.
+        """
+
     async def uncommitted(self, records: Sequence[Record]) -> list[Record]:
         """Given some records of the input, returns the records that the consumer group has not committed."""
 

@@ -100,6 +100,12 @@ def _verify(parser: ArgumentParser) -> None:
     )
 
 
+def _switch(parser: ArgumentParser) -> None:
+    parser.add_argument("alias", metavar="ALIAS", help="Name that `search` and `serve` take as --collection")
+    wait = "Seconds to wait for workers or a sink to apply the messages that are waiting (default: 15)"
+    parser.add_argument("--wait", type=float, default=15, metavar="SECONDS", help=wait)
+
+
 def _dlq_list(parser: ArgumentParser) -> None:
     _reasons(parser.add_argument)
     parser.add_argument(
@@ -154,6 +160,12 @@ COMMANDS = {
         "Compare the output with the store, and exit with status 1 if they differ.",
         (*_DLQ, settings.StoreSettings),
         _verify,
+        failure_status=3,
+    ),
+    "switch": Command(
+        "Point an alias at --collection, once that collection is complete and up to date.",
+        (*_DLQ, settings.StoreSettings, settings.SinkSettings),
+        _switch,
         failure_status=3,
     ),
     "search": Command("Embed a query, and show the nearest rows of a store.", _SEARCH, _search),

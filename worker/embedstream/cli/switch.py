@@ -5,8 +5,11 @@ import asyncio
 from functools import partial
 
 from embedstream.brokers.session import run_interruptibly
-from embedstream.config.settings import Settings
+from embedstream.cli.worker_settings import describe_worker, for_output
+from embedstream.config.parts import ConnectionSettings
+from embedstream.config.settings import Settings, StoreSettings
 from embedstream.errors import SettingsError
+from embedstream.switch.pipeline import Request
 from embedstream.switch.session import Switch
 from embedstream.terminal import progress_bar, say
 
@@ -19,8 +22,17 @@ def execute(settings: Settings, arguments: argparse.Namespace) -> int:
         raise SettingsError(f"--wait is {arguments.wait}, but must be 0 or more.")
     if not (alias and alias.isprintable()):
         raise SettingsError("ALIAS must be a printable name, such as articles.")
+    request = Request(
+        alias,
+        settings.part(ConnectionSettings),
+        settings.part(StoreSettings),
+        # One set of flags cannot describe both pipelines, so a flag supplies only what a manifest lacks.
+        lambda output, manifest: describe_worker(for_output(settings, output), manifest, overrides=()),
+        settings.allow_incomplete,
+        arguments.wait,
+    )
     with asyncio.Runner() as runner, progress_bar(f"Switching {alias}", None) as update:
-        switch = Switch(settings, alias, arguments.wait, partial(update, 0))
+        switch = Switch(request, partial(update, 0))
         outcome = run_interruptibly(runner.get_loop(), switch.run())
     previous = outcome.previous
     if not outcome.switched:

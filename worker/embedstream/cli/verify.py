@@ -8,14 +8,14 @@ import json
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from embedstream.brokers.session import run_interruptibly
-from embedstream.config.parts import CatalogSettings, ConnectionSettings, InputSettings, StreamSettings
+from embedstream.cli.worker_settings import RECORDED, changed_settings, describe_worker, for_output
+from embedstream.config.parts import ConnectionSettings
 from embedstream.config.settings import Settings, StoreSettings
 from embedstream.errors import EmbedstreamError, SettingsError
-from embedstream.messages.manifest import Manifest, is_abbreviated
-from embedstream.replay.decoding import CommandDecoder
+from embedstream.stores import make_store
+from embedstream.stores.search import require_checkpoint
 from embedstream.terminal import progress_bar, say, write_json
 from embedstream.verify.session import Request, verify
 
@@ -29,12 +29,15 @@ def execute(settings: Settings, arguments: argparse.Namespace) -> int:
         arguments.id and arguments.id.encode(errors="replace").decode() == arguments.id
     ):
         raise SettingsError("--id is empty or is not UTF-8. Give a document's id.")
+    if not arguments.repair:
+        settings = _through_alias(settings)
+    flags = {name for name in RECORDED if getattr(arguments, name.replace("_", "-")) is not None}
     request = Request(
         settings.part(ConnectionSettings),
         settings.output,
         settings.group,
         settings.part(StoreSettings),
-        partial(_describe_worker, settings, arguments),
+        partial(describe_worker, settings, overrides=flags | changed_settings(settings)),
         arguments.repair,
         arguments.id,
         arguments.wait,
@@ -71,28 +74,11 @@ def _fewer_collections() -> Iterator[None]:
         gc.set_threshold(*thresholds)
 
 
-def _describe_worker(
-    settings: Settings, arguments: argparse.Namespace, manifest: Manifest | None
-) -> tuple[StreamSettings, CommandDecoder]:
-    """Works out the worker's settings. If this command was not given a setting, the manifest supplies it."""
-    if manifest:
-        recorded: dict[str, Any] = {
-            name: value
-            for name, default in _defaults(settings.output).items()
-            if (value := getattr(manifest, name))
-            and not is_abbreviated(value)
-            and getattr(settings, name) == default
-            and getattr(arguments, name.replace("_", "-")) is None
-        }
-        if manifest.id_field == "" and settings.input_format == "auto":
-            # The manifest's id field is empty only for change events, whose ids come from their keys.
-            recorded["input_format"] = "debezium"
-        settings = replace(settings, **recorded)
-    decoder = CommandDecoder(settings.part(InputSettings), settings.part(CatalogSettings))
-    return settings.part(StreamSettings), decoder
-
-
-def _defaults(output: str) -> dict[str, str]:
-    defaults = Settings(output=output, input=f"{output}.input")
-    names = ("group", "dead_letter", "id_field", "key_format")
-    return {"input": Settings.input} | {name: getattr(defaults, name) for name in names}
+def _through_alias(settings: Settings) -> Settings:
+    """If --collection is an alias, returns the settings for its collection and that collection's output."""
+    with contextlib.closing(make_store(settings.part(StoreSettings))) as alias:
+        if (target := alias.alias_target()) is None:
+            return settings
+    settings = replace(settings, collection=target)
+    with contextlib.closing(make_store(settings.part(StoreSettings))) as store:
+        return for_output(settings, require_checkpoint(store).output)

@@ -8,14 +8,16 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from embedstream.brokers.feed import Position
-from embedstream.config.parts import ConnectionSettings
-from embedstream.config.settings import Settings, StoreSettings
+from embedstream.config.parts import ConnectionSettings, StreamSettings
+from embedstream.config.settings import StoreSettings
 from embedstream.errors import SettingsError
 from embedstream.messages.manifest import Manifest
 from embedstream.messages.records import chunk_id
+from embedstream.replay.decoding import CommandDecoder
 from embedstream.sink.completeness import loss_before
 from embedstream.sink.order import RowVersion, changes_of
 from embedstream.sink.service import consumer_group_of
@@ -26,9 +28,19 @@ from embedstream.verify.dead_letters import DeadLetters
 from embedstream.verify.expected import comparable
 from embedstream.verify.scope import Scope
 from embedstream.verify.spill import Spill
-from embedstream.verify.worker_settings import describe_worker, for_output
 
 POLL_SECONDS = 0.1
+
+
+@dataclass(frozen=True)
+class Request:
+    alias: str
+    connection: ConnectionSettings
+    store: StoreSettings  # names the new collection
+    # Returns the stream settings and the decoder of an output's workers, given the output and its manifest.
+    describe_worker: Callable[[str, Manifest | None], tuple[StreamSettings, CommandDecoder]]
+    allow_incomplete: bool
+    wait_seconds: float  # how long `Pipeline.catch_up` waits for the workers, and then for the sink
 
 
 class DocumentState(NamedTuple):
@@ -41,17 +53,16 @@ class DocumentState(NamedTuple):
 
 class Pipeline:
     def __init__(
-        self, settings: Settings, client: StoreClient, checkpoint: Checkpoint, spill: Spill, wait: float
+        self, request: Request, collection: str, client: StoreClient, checkpoint: Checkpoint, spill: Spill
     ) -> None:
-        """`wait` is how many seconds `catch_up` waits for the workers, and then for the sink."""
-        self.name, self.spill = settings.collection, spill
-        self._settings, self._client, self._wait = for_output(settings, checkpoint.output), client, wait
-        self._connection = settings.part(ConnectionSettings)
+        self.name, self.spill = collection, spill
+        self._request, self._client, self._output_name = request, client, checkpoint.output
+        self._connection, self._wait = request.connection, request.wait_seconds
         self._adopt(Manifest.decode(checkpoint.manifest) if checkpoint.manifest else None)
         spill.run("CREATE TABLE documents (key TEXT PRIMARY KEY) WITHOUT ROWID")
 
     async def connect(self, stack: contextlib.AsyncExitStack) -> None:
-        sink_group = consumer_group_of(self._settings.part(StoreSettings))
+        sink_group = consumer_group_of(replace(self._request.store, collection=self.name))
         reader = LogReader(self._connection, self.stream.output, sink_group, self.stream.group)
         self._output = await stack.enter_async_context(reader)
         self._adopt(await self._output.manifest() or self.manifest)
@@ -114,8 +125,7 @@ class Pipeline:
 
     def _adopt(self, manifest: Manifest | None) -> None:
         self.manifest, self._scope = manifest, Scope(chunked=manifest.chunked if manifest else None)
-        # One set of flags cannot describe both pipelines, so a flag only supplies what the manifest lacks.
-        self.stream, self._decoder = describe_worker(self._settings, manifest, overrides=())
+        self.stream, self._decoder = self._request.describe_worker(self._output_name, manifest)
 
     async def _wait_for_workers(self) -> str | None:
         ends: dict[str, int] = {}

@@ -5,14 +5,13 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from embedstream.config.settings import Settings, StoreSettings
 from embedstream.errors import EmbedstreamError, SettingsError, StoreError, first_line
 from embedstream.stores import make_store
 from embedstream.stores.aliases import refuse_chain
 from embedstream.stores.base import Checkpoint
 from embedstream.switch import report
 from embedstream.switch.comparison import Comparison
-from embedstream.switch.pipeline import Pipeline
+from embedstream.switch.pipeline import Pipeline, Request
 from embedstream.verify.clients import StoreClient
 from embedstream.verify.spill import open_spill
 
@@ -27,28 +26,26 @@ class Outcome:
 
 
 class Switch:
-    def __init__(
-        self, settings: Settings, alias: str, wait: float, show_progress: Callable[[str], None]
-    ) -> None:
-        self._settings, self._alias, self._wait, self._show_progress = settings, alias, wait, show_progress
+    def __init__(self, request: Request, show_progress: Callable[[str], None]) -> None:
+        self._request, self._alias, self._show_progress = request, request.alias, show_progress
         self._stack = contextlib.AsyncExitStack()
 
     async def run(self) -> Outcome:
-        settings = self._settings
+        request, collection = self._request, self._request.store.collection
         async with self._stack:
-            client = await self._open(settings.collection)
+            client = await self._open(collection)
             await client.call(refuse_chain, client.store)
-            new = self._pipeline(settings.collection, client, await client.checkpoint())
-            if (previous := await self._read_alias()) == settings.collection:
+            new = self._pipeline(collection, client, await client.checkpoint())
+            if (previous := await self._read_alias()) == collection:
                 return Outcome(previous, [], switched=True)
             try:
                 problems = await self._find_problems(previous, new)
             except EmbedstreamError as error:
                 # A rollback must be possible even if the broker or the present collection is broken.
-                if not settings.allow_incomplete:
+                if not request.allow_incomplete:
                     raise
                 problems = [f"{new.name} has not been checked: {first_line(error)}."]
-            if problems and not settings.allow_incomplete:
+            if problems and not request.allow_incomplete:
                 return Outcome(previous, problems, switched=False)
             if not await client.call(client.store.point_alias, self._alias, previous):
                 raise StoreError(
@@ -96,9 +93,9 @@ class Switch:
         return present
 
     async def _open(self, collection: str) -> StoreClient:
-        store = make_store(replace(self._settings.part(StoreSettings), collection=collection))
+        store = make_store(replace(self._request.store, collection=collection))
         return await self._stack.enter_async_context(StoreClient(store, None))
 
     def _pipeline(self, collection: str, client: StoreClient, checkpoint: Checkpoint) -> Pipeline:
         spill = self._stack.enter_context(open_spill())
-        return Pipeline(replace(self._settings, collection=collection), client, checkpoint, spill, self._wait)
+        return Pipeline(self._request, collection, client, checkpoint, spill)

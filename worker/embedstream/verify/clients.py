@@ -9,9 +9,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
-from embedstream.brokers import make_feed
+from embedstream.brokers import make_admin, make_feed
+from embedstream.brokers.admin import Admin
 from embedstream.brokers.feed import FeedPage, Position
-from embedstream.config.parts import ConnectionSettings
+from embedstream.config.parts import ConnectionSettings, StreamSettings
 from embedstream.errors import BrokerError, EmbedstreamError, SettingsError
 from embedstream.messages.manifest import Manifest
 from embedstream.retry import ExponentialBackoff
@@ -28,6 +29,17 @@ OPEN_TRANSACTION_SECONDS = 5
 CLOSE_SECONDS = 5
 _PAGE_BYTES = 8 << 20
 _PAGES_AHEAD = 16  # A page of a scan holds only ids with their summaries or versions.
+
+
+@contextlib.asynccontextmanager
+async def open_admin(connection: ConnectionSettings, stream: StreamSettings) -> AsyncIterator[Admin]:
+    admin = make_admin(connection, stream)
+    try:
+        await admin.connect()
+        yield admin
+    finally:
+        async with at_most(CLOSE_SECONDS):
+            await admin.close()
 
 
 class LogReader:
@@ -118,7 +130,8 @@ class LogReader:
 class StoreClient:
     """Calls a store in a thread, one call at a time. Use it as an async context manager."""
 
-    def __init__(self, store: Store, output: str) -> None:
+    def __init__(self, store: Store, output: str | None) -> None:
+        """With an `output`, we refuse a collection that another output fills."""
         self.store, self.name, self._output = store, store.name, output
         self._call: asyncio.Future[Any] | None = None
 
@@ -187,7 +200,7 @@ class StoreClient:
 
         If someone has emptied the collection, the returned checkpoint points at the start of the output.
         """
-        while saved := read_checkpoint(self.store, self._output):
+        while saved := read_checkpoint(self.store, self._output) if self._output else self.store.checkpoint():
             usable = restarted_if_emptied(self.store, saved)
             # If the collection is empty but the checkpoint has changed since we read it, then it was a sink,
             # and not a user, that deleted the last row. In that case we read the checkpoint again.

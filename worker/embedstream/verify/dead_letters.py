@@ -55,7 +55,9 @@ class Failure(NamedTuple):
         `source` and `timestamp_ms` identify the input message that the record came from.
         """
         if source in (self.first_source, self.source):
-            return not (deleted and self.withdrawn)
+            # A worker that tracks documents may publish a delete together with the dead letter, even if it
+            # knows of no version to withdraw. So only a replay can have succeeded as a delete.
+            return not deleted or (self.replayed and not self.withdrawn)
         return supersedes(version_at(source, timestamp_ms), self.version)
 
 

@@ -1,10 +1,9 @@
 """Runs one verification: connects, compares, repairs if asked, and gathers the report."""
 
 import contextlib
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from embedstream.brokers import make_admin
 from embedstream.brokers.admin import Admin
 from embedstream.brokers.feed import incomplete_clause
 from embedstream.config.parts import ConnectionSettings, StreamSettings
@@ -14,9 +13,10 @@ from embedstream.messages.manifest import Manifest, why_input_was_lost
 from embedstream.replay.decoding import CommandDecoder
 from embedstream.sink.service import consumer_group_of
 from embedstream.stores import make_store
+from embedstream.stores.aliases import refuse_alias
 from embedstream.stores.content import STORE_ID_SUFFIX
 from embedstream.terminal import counted
-from embedstream.verify.clients import CLOSE_SECONDS, LogReader, StoreClient
+from embedstream.verify.clients import LogReader, StoreClient, open_admin
 from embedstream.verify.comparison import Comparison
 from embedstream.verify.dead_letters import DeadLetters, key_of
 from embedstream.verify.expected import ExpectedRows
@@ -27,7 +27,6 @@ from embedstream.verify.scope import Scope
 from embedstream.verify.spill import Spill, open_spill
 from embedstream.verify.trace import Trace
 from embedstream.verify.verdicts import Verdict
-from embedstream.waiting import at_most
 
 FIRST_IDS = 20
 
@@ -50,6 +49,8 @@ async def verify(request: Request, show_progress: Callable[[str], None]) -> Repo
     async with contextlib.AsyncExitStack() as stack:
         spill = stack.enter_context(open_spill())
         client = await stack.enter_async_context(StoreClient(make_store(request.store), request.output))
+        if request.repair:
+            await client.call(refuse_alias, client.store)
         checkpoint = await client.checkpoint()
         if request.repair:  # As a sink does, we first migrate the collection and notice a restore.
             await client.call(client.store.prepare)
@@ -157,15 +158,8 @@ class _History:
         except EmbedstreamError as error:
             self._notes.append(f"Cannot {action}: {first_line(error)}.")
 
-    @contextlib.asynccontextmanager
-    async def _admin(self) -> AsyncIterator[Admin]:
-        admin = make_admin(self._connection, self.stream)
-        try:
-            await admin.connect()
-            yield admin
-        finally:
-            async with at_most(CLOSE_SECONDS):
-                await admin.close()
+    def _admin(self) -> contextlib.AbstractAsyncContextManager[Admin]:
+        return open_admin(self._connection, self.stream)
 
 
 def _report(

@@ -79,10 +79,8 @@ class KafkaAdmin:
             Progress(f"{self._settings.input}/{index}", each.lag, each.position, each.end, owners.get(index))
             for index, each in enumerate(offsets)
         ]
-        if source and (homes := await self._cluster.retry(forwarding_homes, self._group, source)):
-            name, offsets = forward_topic(self._settings.output), []
-            if await self._topics.find(name):
-                offsets = await self._cluster.retry(forwarded_offsets, self._group, source, name, homes)
+        if offsets := await self._forwarded_offsets(source):
+            name = forward_topic(self._settings.output)
             # A forwarded message already counts as produced and as committed in its input partition. While
             # the message waits in the forwarding topic, it must lower the rate of commits, and must not raise
             # the rate of arrivals. So we report the lag as a negative `committed`, and report nothing as
@@ -98,6 +96,25 @@ class KafkaAdmin:
         source = await self._topics.find(name := self._settings.input)
         offsets = await self._cluster.retry(provenance.group_offsets, self._group, source) if source else []
         return [f"{name}/{index}/{each.position - 1}" for index, each in enumerate(offsets) if each.position]
+
+    async def backlog_spans(self) -> dict[str, range]:
+        source = await self._topics.find(name := self._settings.input)
+        offsets = await self._cluster.retry(provenance.group_offsets, self._group, source) if source else []
+        spans = {
+            f"{name}/{index}": range(min(each.position, each.committed or each.position), each.end)
+            for index, each in enumerate(offsets)
+        }
+        if offsets := await self._forwarded_offsets(source):
+            name, counts = forward_topic(self._settings.output), await self._forwarded.counts(offsets)
+            spans |= {f"{name}/{n}": range(at.position, at.end) for n, at in enumerate(offsets) if counts[n]}
+        return {name: span for name, span in spans.items() if span}
+
+    async def _forwarded_offsets(self, source: client.Topic | None) -> list[client.Offsets]:
+        name = forward_topic(self._settings.output)
+        homes = await self._cluster.retry(forwarding_homes, self._group, source) if source else 0
+        if not (source and homes and await self._topics.find(name)):
+            return []
+        return await self._cluster.retry(forwarded_offsets, self._group, source, name, homes)
 
     async def uncommitted(self, records: Sequence[Record]) -> list[Record]:
         source = await self._topics.find(self._settings.input)

@@ -80,6 +80,16 @@ class RedisAdmin:
             last = earlier[0][0] if earlier else streams.START
         return [f"{stream}/{last.decode()}"]
 
+    async def backlog_spans(self) -> dict[str, range]:
+        stream, group = self._settings.input, self._settings.group
+        self._client.route_by(stream)
+        stop = _ordinal(await streams.last_entry_id(self._client, stream)) + 1
+        info = await streams.group_info(self._client, stream, group)
+        start = _ordinal(info.get(b"last-delivered-id", streams.START)) + 1
+        for oldest, *_ in await self._client.call("XPENDING", stream, group, "-", "+", 1) if info else ():
+            start = min(start, _ordinal(oldest))
+        return {stream: range(start, stop)} if start < stop else {}
+
     async def uncommitted(self, records: Sequence[Record]) -> list[Record]:
         stream, group = self._settings.input, self._settings.group
         self._client.route_by(stream)
@@ -284,3 +294,9 @@ def _split_into_calls(items: list[Command]) -> list[list[Command]]:
         calls[-1].append(item)
         size += sum(len(part) for part in item if isinstance(part, bytes))
     return calls
+
+
+def _ordinal(entry_id: bytes) -> int:
+    """Returns one number that orders entry ids."""
+    milliseconds, sequence = parse_entry_id(entry_id)
+    return (milliseconds << 64) + sequence

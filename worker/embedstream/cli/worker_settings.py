@@ -1,18 +1,15 @@
 """Works out the settings of the workers that fill an output, from the output's manifest. No I/O."""
 
-import re
 from collections.abc import Container
 from dataclasses import replace
 from typing import Any
 
 from embedstream.config.parts import CatalogSettings, InputSettings, StreamSettings
 from embedstream.config.settings import Settings
-from embedstream.messages.manifest import Manifest
+from embedstream.messages.manifest import Manifest, is_abbreviated
 from embedstream.replay.decoding import CommandDecoder
 
 RECORDED = ("input", "group", "dead_letter", "id_field", "key_format")
-# Matches the end of a value that the manifest has shortened.
-_ABBREVIATED = re.compile(r"\.\.\.[0-9a-f]{16}\Z")
 
 
 def describe_worker(
@@ -23,7 +20,7 @@ def describe_worker(
         recorded: dict[str, Any] = {
             name: value
             for name in RECORDED
-            if (value := getattr(manifest, name)) and not _ABBREVIATED.search(value) and name not in overrides
+            if (value := getattr(manifest, name)) and not is_abbreviated(value) and name not in overrides
         }
         if manifest.id_field == "" and settings.input_format == "auto":
             # The manifest's id field is empty only for change events, whose ids come from their keys.
