@@ -111,6 +111,12 @@ groups:
         labels: {severity: warning}
         annotations: {summary: "{{ $labels.instance }} is waiting for its model, its broker or its store."}
 
+      - alert: EmbedstreamSwitchFailing
+        expr: embedstream_switch_failing == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.instance }} cannot follow its alias, and still searches the previous collection."}
+
       - alert: EmbedstreamRestarting
         expr: |
           changes(process_start_time_seconds[30m]) > 2

@@ -413,3 +413,14 @@ tests:
       - expr: *firing_where
         eval_time: 60m
         exp_samples: []
+
+  - name: a server cannot follow its alias
+    interval: 1m
+    input_series:
+      - {series: 'embedstream_role_info{job="a",instance="w1",role="worker"}', values: 1x60}
+      - {series: 'embedstream_switch_failing{job="a",instance="v1"}', values: 0x40 1x20}
+    promql_expr_test:
+      - expr: *firing_where
+        eval_time: 60m
+        exp_samples:
+          - {labels: '{alertname="EmbedstreamSwitchFailing",job="a"}', value: 1}

@@ -130,6 +130,7 @@ def test_the_package_has_no_import_cycle():
         ("fastavro", ["registry.avro"]),
         ("google.protobuf", ["registry"]),
         ("starlette", ["http_server", "server", "telemetry.routes"]),
+        ("opentelemetry", ["telemetry.spans", "telemetry.span_export"]),
         ("uvicorn", ["http_server"]),
         ("onnxruntime", ["backends.onnx"]),
         ("torch", ["backends", "model.weights"]),

@@ -182,7 +182,7 @@ def _catch_up(report: dict[str, Any]) -> str:
     if not report["partitions"]:
         return f"{report['input']} does not exist yet"
     if report["caught_up"]:
-        return "caught up" if report["sinks"] else "caught up, with no sink"
+        return "caught up" if report["sinks"] else "caught up, and no sink was found"
     clauses = [_workers_catch_up(report)] if report["lag"] else []
     for sink in report["sinks"]:
         if not sink["running"]:
