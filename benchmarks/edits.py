@@ -5,9 +5,12 @@ import html
 import itertools
 import random
 import tempfile
+import time
 
 from benchmarks.corpus import split_evenly
-from benchmarks.workers import WholeWorker
+from benchmarks.workers import CONSTANT_MODEL, WholeWorker
+from embedstream.engine.cache.external import WRITE_SECONDS
+from embedstream.engine.cache.redis_store import PREFIX
 
 FORMS = ("plain paragraphs", "one unbroken paragraph", "Markdown", "HTML")
 EDITS = ("one word", "a paragraph at the top", "only the metadata")
@@ -17,7 +20,7 @@ _PARAGRAPHS = 140  # about 120 chunks
 _PARAGRAPHS_PER_SECTION = 8
 _DOCUMENTS_PER_FORM = 5
 _STREAM_EDITS, _STREAM_ROUNDS = EDITS[:2] * 2, 3  # A change of metadata would flatter the cache.
-_NEW_TEXTS = 200
+_NEW_TEXTS, _NEW_TEXT_ROUNDS = 100, 4  # for each of the benchmark's rounds
 _NUMBERS = itertools.count()
 
 
@@ -56,7 +59,7 @@ class LongDocument:
         else:
             parts = [text for _, text in self._paragraphs]
         text = (" " if self._form == "one unbroken paragraph" else "\n\n").join(parts)
-        markup = self._form.lower() if self._form in ("Markdown", "HTML") else "none"
+        markup = self._form.lower() if self._form in ("Markdown", "HTML") else None
         fields = {"title": self.name, "text_markup": markup, "metadata": {"version": self._version}}
         return self.name, {"text": text, **fields}
 
@@ -64,24 +67,47 @@ class LongDocument:
 def measure(bench):
     found = {"rates": {}, "new_text": {}}
     for outside in bench.brokers:
-        with contextlib.ExitStack() as stack:
-            caches = {"none": "none", "memory": "memory"}
-            if outside is bench.redis:
-                caches |= {
-                    "a folder": stack.enter_context(tempfile.TemporaryDirectory()),
-                    "Redis": outside.url,
-                }
-            workers = {
-                name: stack.enter_context(
-                    contextlib.closing(WholeWorker(outside, bench.model, *_FLAGS, "--vector-cache", cache))
-                )
-                for name, cache in caches.items()
-            }
+        with _workers(bench, outside, bench.launcher) as workers:
             if outside is bench.redis:
                 found["shares"] = {form: _shares(bench, workers["memory"], form) for form in FORMS}
             found["rates"][outside.kind] = _edit_rates(bench, workers["memory"], workers["none"])
             found["new_text"][outside.kind] = _new_text_rates(bench, workers)
+            if outside is bench.redis:
+                found["cpu_seconds"] = _cpu_seconds(workers["none"], bench.corpus["mixed"][::4], "whole")
+    # The machine's noise can hide a cost of a few percent. Without the model, the cache's work stands out.
+    with _workers(bench, bench.redis, CONSTANT_MODEL) as workers:
+        found["stubbed_cpu_seconds"] = seconds = {name: [] for name in workers}
+        for number, name in itertools.product(range(min(bench.rounds, _STREAM_ROUNDS)), workers):
+            seconds[name].append(_cpu_seconds(workers[name], bench.corpus["mixed"], number))
     return found
+
+
+@contextlib.contextmanager
+def _workers(bench, outside, launcher):
+    """Starts a worker for each kind of cache. The broker does not affect what an external cache costs."""
+    with contextlib.ExitStack() as stack:
+        caches, workers = {"none": "none", "memory": "memory"}, {}
+        if outside is bench.redis:
+            caches |= {"a folder": stack.enter_context(tempfile.TemporaryDirectory()), "Redis": outside.url}
+            stack.callback(_empty_redis_cache, outside.client)
+        for name, cache in caches.items():
+            worker = WholeWorker(outside, bench.model, *_FLAGS, "--vector-cache", cache, launcher=launcher)
+            workers[name] = stack.enter_context(contextlib.closing(worker))
+        yield workers
+
+
+def _empty_redis_cache(client):
+    if keys := client.keys(PREFIX + b"*"):
+        client.delete(*keys)
+
+
+def _cpu_seconds(worker, texts, label):
+    """Returns the worker's CPU time for each text, including its background writes to the cache."""
+    (process,) = worker.processes
+    before = sum(process.cpu_times()[:2])
+    _seconds(worker, worker.numbered(f"{label} {text}" for text in texts))
+    time.sleep(2 * WRITE_SECONDS)
+    return (sum(process.cpu_times()[:2]) - before) / len(texts)
 
 
 def _seconds(worker, messages):
@@ -99,7 +125,8 @@ def _shares(bench, worker, form):
     shares = {edit: [] for edit in EDITS}
     for _ in range(min(bench.rounds, _DOCUMENTS_PER_FORM)):
         document = LongDocument(bench, form)
-        whole = computed(document.message())
+        if not (whole := computed(document.message())):
+            raise SystemExit(f"The worker did not embed a new document in {form}.")
         for edit in EDITS:
             shares[edit].append(computed(document.edited(edit)) / whole)
     bench.say(f"Edits, {form}: " + ", ".join(f"{edit} {max(each):.1%}" for edit, each in shares.items()))
@@ -118,9 +145,11 @@ def _edit_rates(bench, cached, uncached):
 
 
 def _new_text_rates(bench, workers):
-    """The difference is small, so there are twice as many rounds, in which the workers alternate in order."""
+    """The difference is small, so there are many short rounds, in which the workers alternate in order."""
     rates, order = {name: [] for name in workers}, list(workers)
-    for texts in split_evenly(bench.corpus["mixed"], 2 * bench.rounds, bench.scaled(_NEW_TEXTS)):
+    for texts in split_evenly(
+        bench.corpus["mixed"], _NEW_TEXT_ROUNDS * bench.rounds, bench.scaled(_NEW_TEXTS)
+    ):
         for name in order:
             rates[name].append(len(texts) / _seconds(workers[name], workers[name].numbered(texts)))
         order.reverse()

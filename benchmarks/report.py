@@ -356,6 +356,10 @@ def _cache_ratios(found):
         ratios = [_ratio(found["new_text"].get(kind, {}), cache, "none") for kind in _BROKERS]
         title = f"Throughput with a cache in {cache} relative to no cache, on text that never repeats"
         yield Figure(title, ratios, "{:.1%}", 0.97)
+        stubbed = found["stubbed_cpu_seconds"]
+        added = median(a - b for a, b in zip(stubbed[cache], stubbed["none"], strict=True))
+        title = f"CPU time that a cache in {cache} adds to the worker's, on such text"
+        yield Figure(title, [added / found["cpu_seconds"], None], "{:.1%}", at_most=0.03)
 
 
 def _tokenizing(found):

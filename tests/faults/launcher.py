@@ -13,6 +13,7 @@ when a worker is busy, and keep it busy for long enough to be hit. Environment v
 """
 
 import dataclasses
+import logging
 import mmap
 import os
 import signal
@@ -23,6 +24,7 @@ import time
 from embedstream.brokers.in_flight import InFlight
 from embedstream.cli.main import main
 from embedstream.engine.core import Engine
+from embedstream.telemetry import metrics
 from embedstream.worker.pipeline import Pipeline
 
 GAUGE = struct.Struct("qq")  # messages in flight, and committed so far
@@ -54,6 +56,18 @@ def report_progress(path):
     after(InFlight, "take", lambda in_flight, _: show(in_flight.count))
     after(InFlight, "_release", lambda in_flight, _: show(in_flight.count))
     after(Pipeline, "committed", lambda _, outcomes: show(committed=len(outcomes)))
+
+
+def report_cache_hits():
+    """Logs the first hit of the vector cache, so that a test can tell that its faults met a cache in use."""
+    count = metrics.CACHE_HITS.inc
+
+    def count_and_log(hits):
+        metrics.CACHE_HITS.inc = count
+        count(hits)
+        logging.getLogger("embedstream").info("A cache hit", extra={"fields": {"event": "cache_hit"}})
+
+    metrics.CACHE_HITS.inc = count_and_log
 
 
 def slow_the_model(poison_tokens):
@@ -116,6 +130,7 @@ def commit_first(url, output):
 
 if __name__ == "__main__":
     report_progress(os.environ["FAULT_GAUGE"])
+    report_cache_hits()
     slow_the_model(float(os.environ.get("FAULT_POISON_TOKENS", "inf")))
     if "FAULT_COMMIT_FIRST" in os.environ:
         commit_first(*os.environ["FAULT_COMMIT_FIRST"].split())

@@ -66,6 +66,10 @@ class PipelineRun(FaultRun):
     def verify_flags(self):
         return ["--broker", self.broker.outside.url, *self.names.flags, *self.view.flags]
 
+    @property
+    def used_the_cache(self):
+        return any(worker.events("cache_hit") for worker in [*self.pool.ended, *self.pool.workers])
+
     def compare(self):
         with self._sending:
             self._wait_until_all_is_committed(by_sinks=True)

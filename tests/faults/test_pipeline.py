@@ -85,6 +85,7 @@ def test_the_store_ends_equal_to_the_source(faulty_broker, faulty_store, names, 
     fault_mix = ["kill", "cut", *SINK_FAULTS, "restart_store", "empty_store", "restore_store"]
     with run.running(fault_mix, len(fault_mix)):
         assert run.faults.keys() == set(fault_mix)
+        assert run.used_the_cache
         check_verify(run)
 
 

@@ -29,6 +29,7 @@ def test_the_store_ends_equal_to_the_source(faulty_broker, faulty_store, names, 
     with run.running(["kill", "cut"], 2):
         assert run.faults == {"kill": 1, "cut": 1}
         assert run.comparisons == 1
+        assert run.used_the_cache
 
 
 @pytest.mark.long

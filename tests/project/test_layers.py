@@ -40,7 +40,7 @@ MAY_IMPORT = {
     "brokers.kafka": OF_A_BROKER + " http",
     "brokers.redis": OF_A_BROKER + " redis_errors",
     "brokers": "config messages telemetry waiting",
-    "stores": "brokers.feed config engine.jobs messages redis_errors",
+    "stores": "brokers.feed config engine.jobs messages redis_client redis_errors",
     "sink": "lifecycle brokers config messages stores telemetry terminal waiting",
     "server": "lifecycle backends config engine http_server messages stores telemetry waiting",
     "files": "config documents.markup messages",

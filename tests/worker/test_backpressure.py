@@ -53,3 +53,12 @@ def test_a_long_document_leaves_capacity_for_others():
     backpressure = Backpressure(INFO, chunked=True)
     backpressure.add(sum(backpressure.costs([8 << 20] * 3)), 0)
     assert backpressure.fetch_bytes > 0
+
+
+def test_cache_hits_do_not_widen_the_window():
+    """Otherwise new texts that follow many hits would give the engine minutes of work."""
+    backpressure = Backpressure(INFO, chunked=True)
+    for second in range(20):
+        backpressure.add(1_000_000, second)
+        backpressure.remove(1_000_000, second + 1, finished=True, cached=990_000)
+    assert backpressure.window == pytest.approx(10_000 * WINDOW_SECONDS, abs=1)

@@ -25,6 +25,7 @@ from embedstream.messages.types import Document
 from embedstream.telemetry.metrics import REGISTRY
 from embedstream.telemetry.tally import Tally
 from embedstream.worker.pipeline import Pipeline
+from tests.faults.source import apply_by_key
 from tests.support import schemas
 from tests.support.engine import Faulty, numbered
 from tests.support.memory_broker import MemoryBroker, MemoryOutside
@@ -175,6 +176,25 @@ async def test_a_document_that_shrinks_or_goes_loses_its_chunks(start):
     assert await running.take(("a", b"the quick brown fox. " * 6)) == ["a#0", "a#1", "a#2"]
     assert await running.take(("a", b"the dog")) == ["a#0", "-a#1", "-a#2"]
     assert await running.take(("a", {"text": None})) == ["-a#0"]
+
+
+async def test_a_document_that_was_cut_without_anchors_stays_whole_and_is_replaced_whole(start, monkeypatch):
+    def rows():
+        found = apply_by_key(running.outside.read("vectors"))
+        return [found[f"a#{number}"]["text"] for number in range(len(found))]
+
+    running = start(overlong="chunk", chunk_tokens=64, skip_unchanged=True)
+    text = " ".join(str(number * 7919) for number in range(600))
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr("embedstream.documents.chunker.find_anchors", lambda *_: iter(()))
+        await running.take(("a", {"text": text}))
+    old = rows()
+    assert await running.take(("a", {"text": text})) == []
+    await running.take(("a", {"text": text, "metadata": 1}))
+    assert rows() != old
+    assert "".join(rows()) == text
+    await running.take(("a", {"text": text[:900]}))
+    assert "".join(rows()) == text[:900]
 
 
 async def test_an_event_that_lacks_a_column_is_skipped_only_if_the_others_are_unchanged(start):

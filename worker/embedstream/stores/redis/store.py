@@ -6,22 +6,17 @@ checkpoint. No other command can run in between.
 
 import contextlib
 import logging
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
-from urllib.parse import unquote, urlsplit
 
-import redis
 from redis import exceptions
-from redis.backoff import NoBackoff
-from redis.retry import Retry
 
 from embedstream.config.settings import StoreSettings
-from embedstream.config.urls import split_url
 from embedstream.engine.jobs import Vectors
 from embedstream.errors import SettingsError, StoreError
 from embedstream.messages.encode import pack
 from embedstream.messages.versions import DELETE_MARKER_SECONDS
+from embedstream.redis_client import client_for
 from embedstream.redis_errors import ErrorKind, classify
 from embedstream.stores.aliases import refuse_chain
 from embedstream.stores.base import (
@@ -43,10 +38,6 @@ log = logging.getLogger(__name__)
 # A write blocks the server, for a time that grows with the number of rows and their dimensions. Smaller
 # writes would block it less, but the sink would spend more of its time on round trips.
 MIN_BATCH_ROWS, MAX_BATCH_ROWS, BATCH_FLOATS = 4, 128, 128 * 384
-# A user may give us the same Redis URL as their own application, with these options in it. We drop them,
-# because they change the form of replies or the encoding of ids, and this module depends on redis-py's
-# defaults for RESP2.
-_IGNORED_OPTIONS = ("decode_responses", "encoding", "encoding_errors", "legacy_responses", "protocol")
 
 
 class RedisStore:
@@ -54,22 +45,7 @@ class RedisStore:
         self.name = f"the vector set {settings.collection} at {settings.store_address}"
         self._set, self._checkpoint_key = settings.collection, f"{settings.collection}.bookmark"
         self._keys = self._set, self._checkpoint_key, f"{settings.collection}.versions"
-        url = split_url(settings.store)
-        login = {"username": unquote(url.username) or None, "password": unquote(url.password) or None}
-        timeouts = {"socket_timeout": 60, "socket_connect_timeout": 10, "retry": Retry(NoBackoff(), 0)}
-        query = "&".join(f"{name}={value}" for name, value in url.options if name not in _IGNORED_OPTIONS)
-        try:
-            # The URL's path must be empty or a database number. Given a path such as /vectors, redis-py would
-            # silently use database 0.
-            if not re.fullmatch(r"/?[0-9]*/?\s*", urlsplit(url.address, allow_fragments=False).path):
-                raise ValueError
-            self._client = redis.Redis.from_url(f"{url.address}?{query}", protocol=2, **login, **timeouts)
-            self._client.connection_pool.make_connection()
-        except (ValueError, TypeError, exceptions.RedisError):
-            raise SettingsError(
-                "--store must look like redis://[user:password@]host:port[/database], where the database is "
-                "a number. After '?', it takes only redis-py's options."
-            ) from None
+        self._client = client_for(settings.store, "--store", connect_seconds=10, reply_seconds=60)
         self._is_standalone = self._has_vector_sets = False
         self.batch_rows = MIN_BATCH_ROWS  # until a write tells us the dimensions
 
