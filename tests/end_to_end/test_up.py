@@ -110,6 +110,8 @@ def test_after_a_drain_the_store_holds_everything_and_the_other_commands_agree(
     outside.send(names.input, [*documents(*range(50)), *documents(50, 51, text="word " * 2000)])
     up = start(*where, "--drain")
     assert (up.wait(), len(postgres_store.rows())) == (0, 52), up.log
+    indexes = f"SELECT indexdef FROM pg_indexes WHERE tablename = '{postgres_store.collection}'"
+    assert any("hnsw" in definition for (definition,) in postgres_store.run(indexes))
     assert ["--overlong chunk" in warning for warning in warnings(up)] == [True]
     assert run_here("verify", *where).status == 0
     check = ["check", *where, "--model", tiny_model]
