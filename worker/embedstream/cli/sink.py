@@ -1,6 +1,7 @@
 """`embedstream sink`"""
 
 import argparse
+import sys
 
 from embedstream.config.parts import ConnectionSettings
 from embedstream.config.settings import ProcessSettings, Settings, SinkSettings, StoreSettings
@@ -11,4 +12,7 @@ from embedstream.waiting import run_service
 def execute(settings: Settings, arguments: argparse.Namespace) -> int:
     connection, store = settings.part(ConnectionSettings), settings.part(StoreSettings)
     process, options = settings.part(ProcessSettings), settings.part(SinkSettings)
+    # The thread that writes to the store waits this long for the GIL after each step, while the next page is
+    # decoded. The default of 5 ms would leave the store idle.
+    sys.setswitchinterval(0.0005)
     return run_service(Sink(connection, settings.output, store, process, options, settings.group).run())

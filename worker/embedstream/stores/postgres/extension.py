@@ -1,4 +1,4 @@
-"""The pgvector extension: where it is installed, and the binary format of its vectors.
+"""The pgvector extension: where it is installed, and the binary format of vectors and arrays.
 
 The extension's schema may not be on the search path, and behind a connection pooler a session cannot change
 that path. So each statement qualifies pgvector's types, functions and operators with the schema, which is
@@ -6,7 +6,7 @@ written `{pgvector}` in the statement's template.
 """
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,8 @@ from embedstream.engine.jobs import Vectors
 from embedstream.errors import StoreError
 
 _MIN_VERSION = [0, 8]
+_TEXT_OID = 25
+_NULL = struct.pack("!i", -1)  # the length that marks an element of an array as null
 _FIND = """
 SELECT nspname, pg_type.oid, extversion FROM pg_extension
     JOIN pg_namespace ON pg_namespace.oid = extnamespace
@@ -73,12 +75,20 @@ class Pgvector:
 
         We avoid the text format, because sending vectors as text takes as long as indexing them.
         """
-        # The header is the rank, a flag for nulls, the element type, the length and the first index.
-        parts = [struct.pack("!iiIii", 1, 0, self.vector_oid, len(vectors), 1)]
-        for vector in vectors:
-            element = pack_vector(vector).data
-            parts += [struct.pack("!i", len(element)), element]
-        return Binary(b"".join(parts))
+        return _pack_array(self.vector_oid, [pack_vector(vector).data for vector in vectors])
+
+
+def pack_texts(texts: Iterable[str | None]) -> Binary:
+    """Returns a `text[]`. psycopg would take several times as long, since it escapes each element."""
+    return _pack_array(_TEXT_OID, [None if text is None else text.encode() for text in texts])
+
+
+def _pack_array(element_oid: int, elements: Sequence[bytes | None]) -> Binary:
+    # The header is the rank, a flag for nulls, the element type, the length and the first index.
+    parts = [struct.pack("!iiIii", 1, None in elements, element_oid, len(elements), 1)]
+    for element in elements:
+        parts += (_NULL,) if element is None else (len(element).to_bytes(4), element)
+    return Binary(b"".join(parts))
 
 
 def pack_vector(vector: Vectors) -> Binary:

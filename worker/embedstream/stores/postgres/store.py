@@ -179,7 +179,7 @@ class PostgresStore:
         self._pgvector = None  # The rollback may have removed the extension again.
 
     def encode_ahead(self, rows: Iterable[IndexRow]) -> None:
-        """Does nothing, since the server's work on a row takes far longer than encoding the row."""
+        """Does nothing, since the server's work on a row takes longer than encoding the row."""
 
     def write(self, writes: Writes, before: Checkpoint, after: Checkpoint) -> bool:
         with self._connected() as connection:

@@ -18,7 +18,7 @@ from psycopg import Connection, errors
 
 from embedstream.messages.versions import DELETE_MARKER_SECONDS
 from embedstream.stores.base import PAGE_ROWS
-from embedstream.stores.postgres.extension import Pgvector
+from embedstream.stores.postgres.extension import Pgvector, pack_texts
 from embedstream.stores.postgres.schema import CHECKPOINT_TABLE, DIGEST, VERSION_TABLE
 from embedstream.stores.postgres.table import VectorTable
 from embedstream.stores.postgres.values import key_of, reported_id
@@ -70,7 +70,7 @@ def read(
     ids_by_key = {key_of(each): each for each in ids}
     query = table.format(_READ, pgvector=pgvector.schema)
     with contextlib.suppress(*_NOT_MIGRATED):
-        found = connection.execute(query, [table.quoted, list(ids_by_key)]).fetchall()
+        found = connection.execute(query, [table.quoted, pack_texts(ids_by_key)]).fetchall()
         return {ids_by_key[key]: version for key, version, matches in found if matches or of_edited_rows}
     return {}
 

@@ -20,7 +20,7 @@ from psycopg import sql
 from embedstream.errors import StoreError, first_line
 from embedstream.stores.base import Checkpoint
 from embedstream.stores.postgres.checkpoint import FILENODE, LIVE_WITNESSES, SAME_ROWS
-from embedstream.stores.postgres.extension import Pgvector, pack_vector
+from embedstream.stores.postgres.extension import Pgvector, pack_texts, pack_vector
 from embedstream.stores.postgres.schema import CHECKPOINT_TABLE, DIGEST, VERSION_TABLE
 from embedstream.stores.postgres.table import VectorTable, transaction
 from embedstream.stores.postgres.values import cells_of, key_of, keys_of, shortened_text, stored_id
@@ -244,14 +244,16 @@ class PageWriter:
         return None
 
     def _execute(self, writes: Writes, after: Checkpoint) -> int:
-        columns = [list(column) for column in zip(*map(cells_of, writes.rows), strict=True)] or [[]] * 5
+        columns = list(zip(*map(cells_of, writes.rows), strict=True)) or [()] * 5
+        ids, document_ids, chunks, texts, metadata = columns
         deletes = keys_of(writes.deletes)
         versions = {key_of(row_id): version for row_id, version in writes.versions.items()}
-        forgotten = [key for key in (*deletes, *columns[0]) if key not in versions]
+        forgotten = [key for key in (*deletes, *ids) if key not in versions]
         vectors = self._pgvector.pack_array([row.vector for row in writes.rows])
-        parameters: list[Any] = [self._table.quoted, after.encode(), self._before.version_token, deletes]
-        parameters += [*columns, vectors, self._before.filled]
-        parameters += [list(versions), list(versions.values()), forgotten, self._new_versions_key]
+        parameters: list[Any] = [self._table.quoted, after.encode(), self._before.version_token]
+        parameters += [*map(pack_texts, (deletes, ids, document_ids)), list(chunks)]
+        parameters += [pack_texts(texts), pack_texts(metadata), vectors, self._before.filled]
+        parameters += [*map(pack_texts, (versions, versions.values(), forgotten)), self._new_versions_key]
         if not (found := self._connection.execute(self._format(_WRITE), parameters).fetchone()):
             raise _CheckpointMoved
         return int(found[0])
