@@ -25,6 +25,7 @@ from tests.faults import commands
 from tests.support.outside import Message
 from tests.support.redis_driver import connected, until
 from tests.support.results import result
+from tests.support.server import Server
 
 SINK = f"{SINK_GROUP_PREFIX}test"
 
@@ -158,6 +159,7 @@ async def test_the_gauge_outlasts_failed_measurements(backlog, monkeypatch):
         await exporting
 
 
+@pytest.mark.parametrize("outside", ["redis", pytest.param("kafka", marks=pytest.mark.long)], indirect=True)
 def test_a_worker_and_a_sink_each_show_that_the_other_is_dead(
     outside, names, postgres_store, start_worker, tiny_model
 ):
@@ -189,3 +191,13 @@ def test_a_worker_and_a_sink_each_show_that_the_other_is_dead(
     sink = start_worker(*sink_flags, command="sink")
     sink.until(lambda: commands.status(*where)["caught_up"])
     assert commands.status(*where)["freshness_seconds"] == 0
+
+
+@pytest.mark.parametrize("outside", ["redis"], indirect=True)
+def test_up_exports_the_freshness_without_a_metrics_port(outside, names, postgres_store, tiny_model):
+    outside.client.xadd(names.input, {"text": "a"}, "5000-0")
+    outside.client.xgroup_create(names.output, SINK, "0", mkstream=True)  # a sink that has stopped
+    where = ["--broker", outside.url, *names.flags, *postgres_store.flags]
+    with Server("--model", tiny_model, *where, command="up") as up:
+        up.until(lambda: up.metric("embedstream_freshness_seconds", role="worker") > 10**9)
+        up.until(lambda: up.metric("embedstream_end_to_end_seconds_sum", role="sink") > 10**9)

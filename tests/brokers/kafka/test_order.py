@@ -250,6 +250,8 @@ async def test_lag_status_and_drain_count_forwarded_messages(kafka, workers):
     assert (driver.broker.lag, await driver.broker.drained()) == (24, False)
     lags = {each.name: each.lag for each in (await workers.admin(lambda admin: admin.status())).progress}
     assert lags == {f"{kafka.names.input}/0": 0, f"{kafka.names.input}/1": 0, f"{workers.forward}/0": 24}
+    waiting = await workers.admin(lambda admin: admin.backlog.in_input(kafka.names.input, kafka.names.group))
+    assert [each.source for each in waiting] == [f"{kafka.names.input}/1/0"]
     await driver.stop()
 
     # Resetting the group's offsets, which clears their metadata, neither loses nor repeats these messages.

@@ -10,6 +10,7 @@ from aiokafka.errors import KafkaConnectionError
 from aiokafka.protocol.metadata import MetadataRequest
 from confluent_kafka import admin as confluent_admin
 
+from embedstream.brokers import make_backlog
 from embedstream.brokers.kafka.admin import KafkaAdmin
 from embedstream.config.parts import broker_parts
 from embedstream.errors import BadMessage, BrokerError, Reason, SettingsError
@@ -189,6 +190,17 @@ async def test_the_documented_permissions_are_enough(kafka, cluster, delivery):
     driver = await run_as_limited(kafka, settings)
     await kafka.read(2)
     assert await driver.broker.latest_output() == b"2"
+
+
+async def test_a_sink_that_may_only_describe_the_input_sees_that_input_waits(kafka, cluster):
+    name, group = kafka.names.input, kafka.names.group
+    grant(kafka, [("TOPIC", name, "DESCRIBE"), ("GROUP", group, "DESCRIBE")])
+    kafka.create()
+    kafka.send(texts(1))
+    connection, _ = broker_parts(kafka.settings(**through(cluster, "SASL", username="limited")))
+    backlog = make_backlog(connection, kafka.names.output)
+    assert [each.timestamp_ms for each in await backlog.in_input(name, group)] == [0]
+    await backlog.close()
 
 
 async def test_forwarding_without_permission_stops_until_it_is_granted(kafka, cluster, workers):
