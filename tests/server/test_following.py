@@ -161,3 +161,22 @@ async def test_the_old_model_finishes_its_requests_and_is_then_freed(
         running.cancel()
         await asyncio.wait([running])
         followed.pair.queries.close()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("store", ["qdrant_cluster", "vector_set", "postgres"], indirect=True)
+def test_a_server_with_the_old_settings_never_searches_a_new_alias_with_them(fill, store, tiny_model):
+    """The two collections have the same dimensions, so the store itself would not notice a wrong vector."""
+    new = fill("_2", "--model", tiny_model, "--pooling", "cls")
+    [expected] = run_here("search", "a", "--top", 1, "--json", *new.flags).json
+    with Server(*store.flags, "--model", tiny_model, "--query-prompt", "old: ", launcher=None) as server:
+
+        def search():
+            reply = server.post("/search", query="a", top=1)
+            assert reply.status_code in (200, 503), reply.text
+            return reply.json().get("results")
+
+        server.started()
+        assert (search(), server.post("/embed", inputs="a").status_code) == (None, 200)
+        point(store, new)
+        assert server.until(search) == [expected]
