@@ -49,7 +49,14 @@ def test_the_collection_is_searched_and_the_sink_resumes_from_its_checkpoint(
         [hit["score"] for hit in recorded["hits"]], abs=1e-4
     )
 
-    nearest = np.float32(index_of(results)[hits[0]["id"]]["vector"])
+    indexed = index_of(results)
+    nul = "\ufffd" if collection_copier.kind == "postgres" else "\0"  # PostgreSQL cannot store NUL.
+    assert {hit["id"]: hit["document_id"] for hit in hits}.items() <= {
+        (row_id.replace("\0", nul), row.get("document_id", row_id).replace("\0", nul))
+        for row_id, row in indexed.items()
+    }
+
+    nearest = np.float32(indexed[hits[0]["id"]]["vector"])
     settings = StoreSettings(store=collection_copier.url, collection=collection)
     with contextlib.closing(make_store(settings)) as store:
         for where, ids in recorded["filtered hits"].items():

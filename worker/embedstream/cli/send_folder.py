@@ -112,7 +112,7 @@ class FolderSend:
         sender.flush()
         if (more := sender.sent - len(listed)) > 0:
             listed.append(f"  and {more:,} more")
-        summary = f"Deleted {counted(sender.sent, 'document')} whose files have gone or are empty:"
+        summary = f"Deleted {counted(sender.sent, 'document')}, for files that have gone or are empty:"
         say(summary if listed else "There was nothing to delete.", *listed)
         if others := candidates.count_others():
             say(
