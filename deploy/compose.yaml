@@ -45,6 +45,7 @@ services:
       EMBEDSTREAM_MODEL: ${EMBEDSTREAM_MODEL:-sentence-transformers/all-MiniLM-L6-v2}
       EMBEDSTREAM_INCLUDE_TEXT: "true"
       EMBEDSTREAM_STORE: postgresql://postgres@postgres/postgres
+      OTEL_EXPORTER_OTLP_ENDPOINT: ${OTEL_EXPORTER_OTLP_ENDPOINT:-} # If it is set, spans go to that collector.
     volumes: ["models:/models"]
     deploy:
       replicas: 2

@@ -40,7 +40,7 @@ def test_the_worker_passes_its_check_answers_its_probes_and_stops_cleanly(
         assert worker.wait(60) == 0
 
 
-def test_the_compose_file_and_the_overlay_render_and_every_named_path_exists(tool):
+def test_the_compose_file_and_the_overlay_render_and_every_named_path_exists(tool, tmp_path):
     rendered = []
     for line in "".join(code_blocks(GUIDE, "sh")[2:]).splitlines():
         match shlex.split(line, comments=True):
@@ -55,11 +55,10 @@ def test_the_compose_file_and_the_overlay_render_and_every_named_path_exists(too
                 | ["kubectl", "apply", "-k", path]
             ):
                 assert (ROOT / path).exists()
-            case ["kubectl", "create", "secret", *rest]:
-                made = [word.replace("store.txt", "LICENSE").replace("key.txt", "LICENSE") for word in rest]
-                secret = yaml.safe_load(
-                    tool("kubectl", "create", "secret", *made, "--dry-run=client", "-oyaml")
-                )
+            case ["kubectl", "create", "secret", *words, "search.env"]:
+                (path := tmp_path / "search.env").write_text("store=redis://store\napi-key=a-key\n")
+                made = tool("kubectl", "create", "secret", *words, path, "--dry-run=client", "-oyaml")
+                secret = yaml.safe_load(made)
             case _:
                 raise AssertionError(f"No test covers this command: {line}")
 

@@ -17,7 +17,7 @@ GUIDE = ROOT / "docs/guides/deploying.md"
 # Of docker, pip, apt-get, useradd and Kafka's tools; and of our commands, beside the settings.
 OTHER_FLAGS = {
     "no-deps",
-    "from-file",
+    "from-env-file",
     *["build", "from", "timeout", "start-period", "index-url", "no-install-recommends", "uid", "create-home"],
     *["bootstrap-server", "list", "create", "if-not-exists", "topic", "partitions", "watch", "config"],
 }
