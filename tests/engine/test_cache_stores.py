@@ -12,12 +12,14 @@ import redis
 from embedstream.config.parts import CacheSettings
 from embedstream.config.settings import Settings
 from embedstream.demo.server import PrivateRedis
-from embedstream.engine.cache.external import EXPIRY_SECONDS
+from embedstream.engine.cache import external
+from embedstream.engine.cache.external import EXPIRY_SECONDS, ExternalCache
 from embedstream.engine.cache.folder import FolderStore
 from embedstream.engine.cache.redis_store import INDEX, RedisStore
 from embedstream.engine.cache.vectors import check_cache
 from embedstream.errors import SettingsError
-from tests.support.worker import free_port
+from tests.support.redis_server import RedisServer
+from tests.support.worker import free_port, wait_until
 
 MIB = 1 << 20
 
@@ -148,6 +150,18 @@ def test_the_cache_leaves_room_in_redis_and_shrinks_as_other_data_grows(server, 
                 store.put({})
     assert client.dbsize() < full / 2
     assert client.xlen("texts") == 110
+
+
+def test_a_frozen_or_restarted_redis_gives_misses_until_it_answers_again(monkeypatch):
+    monkeypatch.setattr(external, "FIRST_PAUSE_SECONDS", 0.01)
+    monkeypatch.setattr(external, "LOOKUP_TIMEOUT", 0.2)
+    stored = entries(0, 3)
+    with RedisServer() as server, closing(ExternalCache(RedisStore(server.url, MIB))) as cache:
+        wait_until(lambda: cache.put(stored) or cache.get(list(stored)) == stored)
+        with server.frozen():
+            assert cache.get(list(stored)) == {}
+        server.restart()
+        wait_until(lambda: cache.get(list(stored)) == stored)
 
 
 def test_an_error_from_redis_quotes_no_entry(server, client):

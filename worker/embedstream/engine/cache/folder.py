@@ -14,13 +14,14 @@ import sqlite3
 import stat
 import time
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 
 from embedstream.engine.cache.entries import Entries
 from embedstream.engine.cache.external import EXPIRY_SECONDS
 
 _BUSY_SECONDS = 2.0  # how long to wait for another process's lock
-_KEYS_PER_QUERY = 500
+_KEYS_PER_QUERY = 300  # Older versions of SQLite allow only 999 parameters.
 _EVICTED_SHARE = 1 / 64  # of the limit, in each step of an eviction
 # SQLITE_ERROR means here that the table is missing or has other columns.
 _DAMAGED = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
@@ -57,8 +58,12 @@ class FolderStore:
         now = int(time.time())
         with self._database() as database, database:
             database.execute("DELETE FROM entries WHERE written <= ?", [now - EXPIRY_SECONDS])
+            # `executemany` would wait for the GIL after each row, so one statement inserts many rows.
             rows = [(key, now, entry) for key, entry in entries.items()]
-            database.executemany("INSERT OR REPLACE INTO entries VALUES (?, ?, ?)", rows)
+            for start in range(0, len(rows), _KEYS_PER_QUERY):
+                some = rows[start : start + _KEYS_PER_QUERY]
+                values = ",".join(["(?, ?, ?)"] * len(some))
+                database.execute(f"INSERT OR REPLACE INTO entries VALUES {values}", [*chain(*some)])
             self._evict(database)
 
     def check(self) -> None:
