@@ -68,6 +68,21 @@ def test_a_scan_goes_on_after_the_row_that_it_stopped_at_is_deleted(store, monke
     assert len(store.rows()) < 1000
 
 
+def test_a_row_that_changes_during_a_search_is_scored_and_filtered_as_it_is_returned(store, monkeypatch):
+    with store.ours() as ours, store.ours() as sink:
+        execute = ours._client.execute_command
+
+        def change_first(*command):
+            if command[:2] == ("EVAL_RO", search._FETCH):
+                put(sink, result("7", "q", {"rare": True}), result("107", "q", {"rare": False}))
+            return execute(*command)
+
+        monkeypatch.setattr(ours._client, "execute_command", change_first)
+        hits = ours.search(vector_of("q"), 10, [MetadataFilter.parse("rare=true")])
+    assert {hit.id for hit in hits} == {str(n) for n in range(7, 1000, 100)} - {"107"}
+    assert (hits[0].id, hits[0].score) == ("7", pytest.approx(1, abs=1e-5))
+
+
 @pytest.mark.parametrize("vrange", ["+vrange", "-vrange"])
 def test_a_reader_needs_only_the_documented_commands(store, vrange):
     """Without VRANGE, as before Redis 8.4, the server's own exact search finds the rare rows."""

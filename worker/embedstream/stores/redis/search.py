@@ -22,16 +22,10 @@ from embedstream.stores.payloads import hit_of
 MAX_FILTER_EFFORT = 1000  # how many nodes of the HNSW graph a filtered search may expand
 SLICE_ROWS, SLICE_BYTES = 512, 1 << 20
 
-# Scans one slice of the set for the rows that match the filters. Each row has a JSON payload, which begins
-# with a list of terms: hashes of the row's metadata values, which filters look for (stores/conditions.py).
-# So the first "]" in a payload ends that list.
-# ARGV has the start of the range, the maximum rows, the maximum bytes, and the filters' terms. The script
-# returns the start of the next slice, or "" at the end, followed by each matching row's name and vector.
-_SCAN = """
-local names = redis.pcall('VRANGE', KEYS[1], ARGV[1], '+', ARGV[2])
-if names.err then return false end
-local filters, capacity, found = cjson.decode(ARGV[4]), tonumber(ARGV[3]), {''}
-local function matches(payload)
+# Each row has a JSON payload, which begins with a list of terms: hashes of the row's metadata values, which
+# filters look for (stores/conditions.py). So the first "]" in a payload ends that list.
+_MATCHES = """
+local function matches(payload, filters)
   local terms = string.sub(payload, 1, string.find(payload, ']', 1, true) or 0)
   for _, alternatives in ipairs(filters) do
     local any = false
@@ -40,10 +34,20 @@ local function matches(payload)
   end
   return true
 end
+"""
+# Scans one slice of the set for the rows that match the filters.
+# ARGV has the start of the range, the maximum rows, the maximum bytes, and the filters' terms. The script
+# returns the start of the next slice, or "" at the end, followed by each matching row's name and vector.
+_SCAN = (
+    _MATCHES
+    + """
+local names = redis.pcall('VRANGE', KEYS[1], ARGV[1], '+', ARGV[2])
+if names.err then return false end
+local filters, capacity, found = cjson.decode(ARGV[4]), tonumber(ARGV[3]), {''}
 for i, name in ipairs(names) do
   local payload = #filters > 0 and redis.call('VGETATTR', KEYS[1], name) or ''
   capacity = capacity - #payload
-  if matches(payload) then
+  if matches(payload, filters) then
     local vector = redis.call('VEMB', KEYS[1], name, 'RAW')[2]
     capacity = capacity - #vector
     found[#found + 1], found[#found + 2] = name, vector
@@ -55,22 +59,32 @@ for i, name in ipairs(names) do
 end
 return found
 """
-# Fetches the payloads of some rows, without their lists of terms. The rows' names start at ARGV[3]. Two
+)
+# Fetches the payloads of some rows, without their lists of terms. The rows' names start at ARGV[4]. Two
 # limits on the total bytes can stop the script early. ARGV[1] is what remains of the search's size limit, and
 # is never exceeded. ARGV[2] keeps each call short: the script stops once it has reached that size, and the
 # caller asks again for the remaining rows. For a row that has been deleted, the payload is an empty string.
-_FETCH = """
-local payloads, size = {}, 0
-for i = 3, #ARGV do
+# A search gives its filters' terms in ARGV[3]. A row that does not match then counts as deleted, and each
+# payload is followed by the row's vector.
+_FETCH = (
+    _MATCHES
+    + """
+local found, size, filters = {}, 0, ARGV[3] ~= '' and cjson.decode(ARGV[3])
+for i = 4, #ARGV do
   local payload = redis.call('VGETATTR', KEYS[1], ARGV[i])
+  payload = payload and (not filters or matches(payload, filters)) and payload
   payload = payload and '{' .. string.sub(payload, (string.find(payload, ']', 1, true) or 0) + 2) or ''
   size = size + #payload
   if size > tonumber(ARGV[1]) then break end
-  payloads[i - 2] = payload
+  found[#found + 1] = payload
+  if filters then
+    found[#found + 1] = payload ~= '' and redis.call('VEMB', KEYS[1], ARGV[i], 'RAW')[2] or ''
+  end
   if size >= tonumber(ARGV[2]) then break end
 end
-return payloads
+return found
 """
+)
 _NO_LIMIT = 1 << 50
 
 Scored = list[tuple[float, bytes]]  # each element's cosine similarity and name, nearest first
@@ -96,24 +110,40 @@ def find_nearest(
     return [(2 * float(score) - 1, name) for name, score in zip(found[::2], found[1::2], strict=True)]
 
 
-def load_hits(client: redis.Redis, key: str, scored: Scored, max_bytes: int | None) -> list[Hit]:
-    """Fetches and parses the rows' payloads. A row that was deleted since the search is left out."""
+def load_hits(
+    client: redis.Redis,
+    key: str,
+    scored: Scored,
+    vector: Vectors,
+    where: Sequence[MetadataFilter],
+    max_bytes: int | None,
+) -> list[Hit]:
+    """Fetches and parses the rows that `find_nearest` found.
+
+    A sink may have changed a row in between. So a row that was deleted or no longer matches the filters is
+    left out, and each score is computed again from the vector that belongs to the fetched text.
+    """
     limit = _NO_LIMIT if max_bytes is None else max_bytes
-    payloads: list[bytes] = []
-    while names := [name for _, name in scored[len(payloads) :]]:
-        capacity = limit - sum(map(len, payloads))
-        if not (fetched := fetch_payloads(client, key, names, capacity)):
+    filters, direction = orjson.dumps([each.terms for each in where]), vector / np.linalg.norm(vector)
+    found: list[bytes] = []
+    while names := [name for _, name in scored[len(found) // 2 :]]:
+        capacity = limit - sum(map(len, found[::2]))
+        if not (
+            fetched := client.execute_command(
+                "EVAL_RO", _FETCH, 1, key, capacity, SLICE_BYTES, filters, *names
+            )
+        ):
             raise ResultTooLarge(limit)
-        payloads += fetched
-    pairs = zip(payloads, scored, strict=True)
-    return [hit_of(parse_exactly(payload), score) for payload, (score, _) in pairs if payload]
+        found += fetched
+    payloads = [payload for payload in found[::2] if payload]
+    stored = np.frombuffer(b"".join(found[1::2]), "<f4").reshape(len(payloads), len(vector))
+    hits = map(hit_of, map(parse_exactly, payloads), np.clip(stored @ direction, -1, 1).tolist())
+    return sorted(hits, key=lambda hit: -hit.score)
 
 
-def fetch_payloads(
-    client: redis.Redis, key: str, names: Sequence[bytes], max_bytes: int = _NO_LIMIT
-) -> list[bytes]:
+def fetch_payloads(client: redis.Redis, key: str, names: Sequence[bytes]) -> list[bytes]:
     """Returns the payloads of as many of the first rows as one short call can fetch (see `_FETCH`)."""
-    return list(client.execute_command("EVAL_RO", _FETCH, 1, key, max_bytes, SLICE_BYTES, *names))
+    return list(client.execute_command("EVAL_RO", _FETCH, 1, key, _NO_LIMIT, SLICE_BYTES, "", *names))
 
 
 def _scan(

@@ -185,7 +185,7 @@ class RedisStore:
     ) -> list[Hit]:
         with self._translating_errors():
             nearest = find_nearest(self._client, self._set, vector, top, where)
-            return load_hits(self._client, self._set, nearest, max_bytes)
+            return load_hits(self._client, self._set, nearest, vector, where, max_bytes)
 
     def alias_target(self) -> str | None:
         with self._translating_errors():
