@@ -53,6 +53,19 @@ async def test_status_counts_unread_and_pending_entries_and_live_members(env, ad
     assert (await admin.status()).members == []
 
 
+async def test_the_backlog_starts_at_the_oldest_pending_entry_although_later_ones_are_committed(env, admin):
+    assert await admin.backlog_spans() == {}
+    env.add_numbered(3)
+    worker = await env.start(max_in_flight=4)
+    first, *later = await worker.fetch(3)
+    before = await admin.backlog_spans()
+    await worker.commit([embedded(each) for each in later])
+    assert (await admin.backlog_spans(), list(before)) == (before, [env.names.input])
+    await worker.commit([embedded(first)])
+    assert await admin.backlog_spans() == {}
+    await worker.close()
+
+
 async def test_what_is_sent_is_read_back_in_order(env, admin):
     assert await read(admin, env.names.input) == await read(admin, env.names.input, last=3) == []
     assert await admin.send([(str(n), b"value") for n in range(2500)]) == []

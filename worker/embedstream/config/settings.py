@@ -369,7 +369,7 @@ class SinkSettings:
     allow_incomplete: bool = setting(
         False,
         "Go on even if some results were removed from the output before the sink read them. Rows may then "
-        "be missing or outdated",
+        "be missing or outdated. For `switch`: accept a collection that lacks documents or is behind",
     )
     trim_output: bool = setting(
         False, "Redis: remove output entries once every sink and every other consumer group has read them"
