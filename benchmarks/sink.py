@@ -77,8 +77,15 @@ def draining(outside, store, rows):
             count += len(batch)
         started = time.perf_counter()
         sink.process.send_signal(signal.SIGCONT)
-        sink.until(lambda: sink.metric("embedstream_messages_total", outcome="stored") == count, 900)
-        sink.until(lambda: sink.get("/readyz")[0] == 200, 900)
+
+        def is_ready():
+            return sink.get("/readyz")[0] == 200
+
+        # Rendering the metrics takes the sink's time, so we ask for them only while the sink is ready.
+        sink.until(
+            lambda: is_ready() and sink.metric("embedstream_messages_total", outcome="stored") == count, 900
+        )
+        sink.until(is_ready, 900)
         yield time.perf_counter() - started, sink, output
     finally:
         sink.kill()

@@ -1,6 +1,7 @@
 """`embedstream sink`"""
 
 import argparse
+import gc
 import sys
 
 from embedstream.config.parts import ConnectionSettings
@@ -15,4 +16,5 @@ def execute(settings: Settings, arguments: argparse.Namespace) -> int:
     # The thread that writes to the store waits this long for the GIL after each step, while the next page is
     # decoded. The default of 5 ms would leave the store idle.
     sys.setswitchinterval(0.0005)
+    gc.set_threshold(50_000)  # A page makes thousands of objects that live until it is stored.
     return run_service(Sink(connection, settings.output, store, process, options, settings.group).run())
