@@ -10,9 +10,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from embedstream.stores.base import IndexState
 from embedstream.switch.pipeline import Pipeline
 from tests.support.outside import Message
-from tests.support.worker import free_port
+from tests.support.worker import free_port, wait_until
 from tests.verify.deployment import Deployment
 
 LONG = "the quick brown fox. " * 6
@@ -266,3 +267,18 @@ def test_mistakes_change_nothing_and_other_commands_know_an_alias(site, monkeypa
     assert (site.cli(*no_broker).status, site.target) == (3, new.name)
     ran = site.cli(*no_broker, "--allow-incomplete")
     assert (ran.status, "has not been checked" in ran.out, site.target) == (0, True, old.name)
+
+
+@on_redis
+def test_a_switch_waits_for_the_index_of_a_large_collection(site, postgres_store, monkeypatch):
+    site.store = postgres_store
+    site.send(a="Short.")
+    site.first()
+    new = site.second().catch_up()
+    monkeypatch.setattr("embedstream.switch.pipeline.MAX_UNINDEXED_DOCUMENTS", 0)
+    with new.store.ours() as ours:
+        wait_until(lambda: ours.build_index(8) is IndexState.READY)
+        wait_until(lambda: ours.defer_index(10))
+        assert ((refused := new.switch()).status, "no vector index yet" in refused.out) == (1, True)
+        wait_until(lambda: ours.build_index(8) is IndexState.READY)
+    assert (new.switch().status, site.target) == (0, new.name)

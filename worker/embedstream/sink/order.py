@@ -73,8 +73,12 @@ class Changes:
     # so that an error can point at a result from the wrong model.
     fingerprints: dict[tuple[str, int], str] = field(default_factory=dict)
     unreadable: list[str] = field(default_factory=list)  # the positions of the records that are not results
-    delay_seconds: float = 0  # how long after its input the page's last result was published
     input_timestamps: list[int] = field(default_factory=list)  # when each change entered the input, in ms
+
+    @property
+    def delay_seconds(self) -> float:
+        """How long after its input the page's last change was published."""
+        return (self.rows[-1].version.timestamp_ms - self.input_timestamps[-1]) / 1000 if self.rows else 0
 
     @property
     def ids(self) -> list[str]:
@@ -97,8 +101,6 @@ def changes_of(records: Iterable[Record]) -> Changes:
         )
         if row:
             changes.fingerprints.setdefault((result["fingerprint"], len(row.vector)), record.source)
-            if isinstance(input_ms := result.get("timestamp"), int):
-                changes.delay_seconds = (record.timestamp_ms - input_ms) / 1000
     return changes
 
 

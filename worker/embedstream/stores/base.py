@@ -156,7 +156,7 @@ class Store(Protocol):
         """
 
     def index_state(self, dimensions: int) -> IndexState:
-        """Returns the state of the vector index. Call `prepare` or `create` first."""
+        """Returns the state of the vector index. Call `checkpoint` or `create` first."""
 
     def defer_index(self, max_rows: int) -> bool:
         """Turns off a vector index that a sink has built, if the collection has at most `max_rows` rows.

@@ -21,7 +21,7 @@ from embedstream.replay.decoding import CommandDecoder
 from embedstream.sink.completeness import loss_before
 from embedstream.sink.order import RowVersion, changes_of
 from embedstream.sink.service import consumer_group_of
-from embedstream.stores.base import Checkpoint
+from embedstream.stores.base import Checkpoint, IndexState
 from embedstream.terminal import counted
 from embedstream.verify.clients import LogReader, StoreClient, open_admin
 from embedstream.verify.dead_letters import DeadLetters
@@ -30,6 +30,7 @@ from embedstream.verify.scope import Scope
 from embedstream.verify.spill import Spill
 
 POLL_SECONDS = 0.1
+MAX_UNINDEXED_DOCUMENTS = 1000  # A collection of this size answers quickly even without its vector index.
 
 
 @dataclass(frozen=True)
@@ -105,6 +106,21 @@ class Pipeline:
         if page.rolled_back:
             return f"{self.name} has results that {reader.name} has lost. A running sink undoes them."
         return None
+
+    async def wait_for_index(self) -> str | None:
+        """Returns why searches would be slow, or None. Call `list_documents` first."""
+        client = self._client
+
+        async def is_indexed() -> bool:
+            dimensions = (await client.checkpoint()).dimensions
+            return await client.call(client.store.index_state, dimensions) is IndexState.READY
+
+        if self.spill.count("documents") <= MAX_UNINDEXED_DOCUMENTS or await self._wait_until(is_indexed):
+            return None
+        return (
+            f"{self.name} has no vector index yet, so each search would read every vector. "
+            "Wait until its sink has built the index, or read the sink's log."
+        )
 
     async def has_workers(self) -> bool:
         return bool((await self._admin.status()).members)

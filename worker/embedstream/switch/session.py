@@ -79,6 +79,8 @@ class Switch:
             lines = report.lost_input(new) + report.findings(
                 present, new, new_is_behind=bool(behind), present_is_behind=comparison.present_is_behind
             )
+            if not (behind or lines) and (unindexed := await new.wait_for_index()):
+                lines = [unindexed]
         if not (behind or await new.has_workers()):
             log.warning("No worker is running for %s, so it will miss later changes.", new.name)
         return [behind, *lines] if behind else lines
