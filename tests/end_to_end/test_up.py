@@ -73,7 +73,7 @@ def test_two_copies_start_on_nothing_and_both_answer_as_documents_change(start, 
     outside.send(names.input, [*documents(2, text="edited"), Message(b"d3", None)])
     for up in copies:
         up.until(lambda up=up: found(up) == {"d1": "text 1", "d2": "edited 2"})
-        assert ready(up).get("/readyz") == (200, "ok\nworker: ok\nsink: ok\nserver: ok\n")
+        up.until(lambda up=up: up.get("/readyz") == (200, "ok\nworker: ok\nsink: ok\nserver: ok\n"))
     assert [up.terminate() for up in copies] == [0, 0]
     assert [entry for up in copies for entry in entries(up) if "role" not in entry] == []
 
@@ -97,7 +97,8 @@ def test_each_stream_has_its_own_collection_and_each_role_its_own_metrics(
             up.until(lambda: up.metric("embedstream_messages_total", **labels) == count)  # noqa: B023
         assert len(found(up, collection=collection)) == count
     for role in ("worker", "sink", "server"):
-        assert up.metric("embedstream_role_info", role=role) == up.metric("embedstream_ready", role=role) == 1
+        assert up.metric("embedstream_role_info", role=role) == 1
+        up.until(lambda role=role: up.metric("embedstream_ready", role=role) == 1)
     assert up.metric("embedstream_tokens_total", role="server", stream="") > 0
     assert 'role=""' not in up.get("/metrics")[1]
     assert up.terminate() == 0
