@@ -103,3 +103,14 @@ def test_a_standby_does_not_take_over_while_a_build_blocks_writes(outside, datab
         holder.commit()
         wait_until(lambda: holds(database, {"a": "two"}))
         builder.close()
+
+
+@ON_REDIS
+def test_a_drain_into_qdrant_turns_the_index_on_and_waits_for_it(
+    outside, qdrant_stand_in, qdrant_cluster_store, start_sink, publish
+):
+    publish({"a": "text"})
+    sink = start_sink(qdrant_cluster_store, "--drain")
+    assert sink.wait() == 0, sink.log
+    collection = qdrant_stand_in.collections[qdrant_cluster_store.collection]
+    assert (collection.hnsw["m"], collection.metadata["embedstream_index"]["stage"]) == (16, "built")
