@@ -68,11 +68,13 @@ class Site:
         self.outside, self.names, self.store, self.cli = outside, names, store, cli
         self.start_worker, self.model, self.alias = start_worker, model, store.collection
 
-    def send(self, **texts):
+    def send(self, partition=None, **texts):
         values = {
             name: text and json.dumps({"id": name, "text": text}).encode() for name, text in texts.items()
         }
-        self.outside.send(self.names.input, [Message(name.encode(), value) for name, value in values.items()])
+        self.outside.send(
+            self.names.input, [Message(name.encode(), value, (), partition) for name, value in values.items()]
+        )
 
     def first(self, *flags):
         old = Side(self, "old", flags).catch_up()
@@ -140,7 +142,9 @@ def test_a_switch_and_its_rollback_wait_for_the_worker_and_the_sink(request, sit
 
 
 @on_both
-@pytest.mark.parametrize("tracking", [(), ("--track-documents",)], ids=["stale", "withdrawn"])
+@pytest.mark.parametrize(
+    "tracking", [pytest.param((), marks=pytest.mark.long), ("--track-documents",)], ids=["stale", "withdrawn"]
+)
 def test_documents_that_only_the_new_model_fails_on_are_listed(site, tracking):
     site.send(edited="Short.", fixed=LONG, never=LONG, broken="Short.")
     new = site.second(*SHORT_ONLY, *tracking).catch_up()
@@ -150,6 +154,7 @@ def test_documents_that_only_the_new_model_fails_on_are_listed(site, tracking):
     assert f"--dead-letter {new.names.output}-failed" in refused.out
     accepted = new.switch("--allow-incomplete")
     assert (accepted.status, "  never" in accepted.out, site.target) == (0, True, new.name)
+    assert new.verify().report["unresolved_dead_letters"] == 3
     # A document that the present model has withdrawn is not a delete that the other collection has missed.
     assert (old.switch().status, site.target) == (0, old.name)
 
@@ -221,7 +226,10 @@ def test_switches_succeed_under_live_edits_and_deletes(site, postgres_store):
 
     def edit():
         while not stop.wait(0.01):
-            site.send(**{f"d{chance.randrange(40)}": chance.choice([None, LONG, "Short."])})
+            # On Kafka, the workers must forward a message that is not in its document's home partition.
+            site.send(
+                chance.randrange(3), **{f"d{chance.randrange(40)}": chance.choice([None, LONG, "Short."])}
+            )
 
     old.keep_running()
     new.keep_running()

@@ -89,7 +89,9 @@ class Pipeline:
                 f"The output {self.stream.output}, which filled {self.name}, does not exist at "
                 f"{self._connection.broker_address}. Give the sink's --broker."
             )
-        return await self._wait_for_workers() or await self._wait_for_sink()
+        behind = await self._wait_for_workers() or await self._wait_for_sink()
+        self.manifest = await self._output.manifest() or self.manifest  # A worker may have recorded a loss.
+        return behind
 
     async def why_sink_cannot_go_on(self) -> str | None:
         """Reads from the checkpoint as a sink would, which shows whether the checkpoint fits the output."""
