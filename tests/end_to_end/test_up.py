@@ -240,6 +240,7 @@ def test_a_busy_port_is_reported_before_anything_starts(start, where):
             '[[stream]]\nstore = "qdrant:///a"\n[[stream]]\ninput = "b"\noutput = "c"',
             "required for the stream b",
         ),
+        ('store = "BROKER"', "would both be the key vectors"),
         ('store = "qdrant:///a"\nprocesses = 2', "--processes must be 1"),
         (
             'store = "qdrant:///a"\ncollection = "one"\n[[stream]]\n[[stream]]\ninput = "b"\noutput = "c"',
@@ -248,6 +249,7 @@ def test_a_busy_port_is_reported_before_anything_starts(start, where):
     ],
 )
 def test_settings_that_cannot_work_are_refused_at_once(start, config, words, tmp_path, redis_outside):
-    (path := tmp_path / "up.toml").write_text(config.replace("qdrant:///", f"qdrant://{tmp_path}/"))
+    config = config.replace("qdrant:///", f"qdrant://{tmp_path}/").replace("BROKER", redis_outside.url)
+    (path := tmp_path / "up.toml").write_text(config)
     up = start("--broker", redis_outside.url, "--config", path)
     assert (up.wait(), words in up.log) == (2, True), up.log

@@ -60,6 +60,18 @@ def test_an_urgent_sibling_goes_ahead_of_every_backlog_but_does_not_starve_them(
     assert {len(run) for run in runs[:-1]} <= {URGENT_BATCHES, URGENT_BATCHES + 1}
 
 
+def test_on_the_native_backend_an_urgent_job_does_not_wait_for_a_running_pass(start_engine):
+    harness = start_engine(max_batch_tokens=128, backend={"lanes": 1, "name": "native"})
+    (queries, answers), release = sibling_of(harness, urgent=True), threading.Event()
+    harness.backend.fault = lambda *_: threading.current_thread().name == "spare-lane" or release.wait(120)
+    backlog = harness.submit(numbered(100))
+    wait_until(lambda: harness.backend.running)
+    queries.submit([query := Job("a a")])
+    harness.assert_right(["a a"], [finished(answers, 1)[query]])
+    release.set()
+    assert len(harness.results(backlog)) == 100
+
+
 def test_an_urgent_job_is_tokenized_while_the_other_tokenizer_is_busy(start_engine, monkeypatch):
     harness, is_busy, release = start_engine(), threading.Event(), threading.Event()
     queries, answers = sibling_of(harness, urgent=True)

@@ -27,7 +27,7 @@ def _file(parser: ArgumentParser, nargs: str | None = None, *, or_folder: bool =
         "Use - for standard input"
     )
     folder = ". A folder gives one document for each text, Markdown and HTML file" * or_folder
-    add("file", metavar="FILE|FOLDER" if or_folder else "FILE", nargs=nargs, help=kinds + folder)
+    add("file", metavar="FILE", nargs=nargs, help=kinds + folder)
     guess = "The file's format (default: by its suffix, else by its first lines)"
     add("--format", choices=formats, default="auto", type=str.lower, help=guess)
     add("--encoding", metavar="NAME", help="The file's encoding, such as cp1252 (default: UTF-8 or UTF-16)")

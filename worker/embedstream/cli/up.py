@@ -19,6 +19,12 @@ def execute(streams: dict[str, Settings], arguments: argparse.Namespace) -> int:
                 "`up` is one process, so --processes must be 1.\nStart several copies of `up`, each with its "
                 "own --port, or start `embedstream run --processes N` beside it."
             )
+        is_one_redis = settings.store_address == settings.broker_address
+        if is_one_redis and settings.collection in (settings.input, settings.output):
+            raise SettingsError(
+                f"The collection and a stream would both be the key {settings.collection} of one Redis "
+                "database.\nGive another --collection, such as --collection index."
+            )
     refuse_shared_collections(streams)
     # These imports take a while, so they come after the checks.
     from embedstream.up import Up

@@ -43,7 +43,8 @@ class Engine(Generic[J]):
             probe = preprocessor.encode(KNOWN_GOOD)
             guard = Guard(backend, probe, settings.max_batch_tokens or backend.default_batch_tokens)
             warm_up(backend, guard, probe, filler=preprocessor.encode(max(PROBE_TEXTS, key=len)))
-            lanes = Lanes(guard, backend.lanes)
+            # The other backends size their thread pools and their GPU memory for a fixed number of lanes.
+            lanes = Lanes(guard, backend.lanes, allows_spare=backend.name == "native")
         shape = (model.name, fingerprint, backend.dimensions, model.max_tokens)
         runtime = (backend.name, backend.device, backend.dtype, backend.lanes)
         # `computation` is empty for ONNX. A graph defines the model's whole computation, so config.json has

@@ -12,6 +12,8 @@ but not for another caller's backlog.
 An urgent caller, such as the server under `up`, does not take turns with the others. Urgent callers have a
 tokenizer thread of their own, and get the next free lane. A flood of urgent work must not starve the other
 callers, so they get one batch whenever the urgent callers have run `URGENT_BATCHES` batches' worth of tokens.
+On a CPU, a forward pass of a large model can take seconds. So if the backend allows it, a spare lane runs
+urgent batches while all the other lanes are busy, and the operating system shares the cores among the lanes.
 
 If a single job arrives while a lane is idle, the lane tokenizes the job itself. A lone query, such as a
 search, then does not wait for one thread to wake up and pass the job to another.
@@ -70,9 +72,9 @@ class Caller:
 
 
 class Lanes:
-    def __init__(self, guard: Guard, count: int) -> None:
+    def __init__(self, guard: Guard, count: int, allows_spare: bool) -> None:
         self.guard = guard
-        self._count = count
+        self._count, self._allows_spare = count, allows_spare
         self._lock = threading.Lock()  # guards the callers, their backlogs and the fields below
         self._callers: list[Caller] = []  # the callers that have started
         self._turns = itertools.count()
@@ -82,6 +84,7 @@ class Lanes:
         self._failure: BaseException | None = None
         self._can_tokenize = {urgent: threading.Condition(self._lock) for urgent in (False, True)}
         self._has_batch = threading.Condition(self._lock)
+        self._needs_spare = threading.Condition(self._lock)
         self._threads: dict[str, threading.Thread] = {}
 
     def new_caller(self, preprocessor: Preprocessor, tokenizers: int, urgent: bool = False) -> Caller:
@@ -100,6 +103,8 @@ class Lanes:
             f"{kind}tokenizer-{n}": tokenize for n in range(caller.tokenizers)
         }
         loops |= {f"lane-{n}": self._run_lane for n in range(self._count)}
+        if caller.urgent and self._allows_spare:
+            loops["spare-lane"] = self._run_spare_lane
         for name, loop in loops.items():
             if name not in self._threads:
                 self._threads[name] = threading.Thread(None, self._run_thread, name, (loop,), daemon=True)
@@ -173,6 +178,18 @@ class Lanes:
             with self._lock:
                 self._idle_lanes += 1
 
+    def _run_spare_lane(self) -> None:
+        while True:
+            with self._lock:
+                self._needs_spare.wait_for(lambda: self._stopped or self._needing_spare_lane())
+                if self._stopped:
+                    return
+                caller = min(self._needing_spare_lane(), key=attrgetter("last_lane_turn"))
+                batch = self._take_batch(caller)
+                self._wake()
+            self._embed(caller, batch)
+            del batch
+
     def _embed(self, caller: Caller, batch: list[Piece]) -> None:
         lengths = [piece.length for piece in batch]
         computed = cost(lengths, self.guard.pads)
@@ -196,18 +213,12 @@ class Lanes:
                 self._has_batch.wait_for(lambda: self._stopped or self._needing_lane())
                 if self._stopped:
                     return None
-                urgent_first = self._urgent_tokens < URGENT_BATCHES * self.guard.budget
+                urgent_first = self._is_urgent_first
                 caller = min(
                     self._needing_lane(), key=lambda each: (each.urgent != urgent_first, each.last_lane_turn)
                 )
-                if batcher := caller.backlog.batcher:
-                    batcher.budget, batcher.pads = self.guard.budget, self.guard.pads
-                    batch = batcher.take(self._idle_lanes)
-                    caller.last_lane_turn = next(self._turns)
-                    if caller.urgent:
-                        self._urgent_tokens += sum(piece.length for piece in batch)
-                    else:
-                        self._urgent_tokens = 0
+                if caller.backlog.batcher:
+                    batch = self._take_batch(caller)
                     self._idle_lanes -= 1
                     self._wake()
                     return caller, batch
@@ -218,6 +229,18 @@ class Lanes:
                     self._has_batch.notify()
             with _TOKENIZE_SECONDS.time():
                 self._tokenize(caller, lone, lanes_awake=1)
+
+    def _take_batch(self, caller: Caller) -> list[Piece]:
+        batcher = caller.backlog.batcher
+        batcher.budget, batcher.pads = self.guard.budget, self.guard.pads
+        batch = batcher.take(self._idle_lanes)
+        caller.last_lane_turn = next(self._turns)
+        self._urgent_tokens = self._urgent_tokens + sum(each.length for each in batch) if caller.urgent else 0
+        return batch
+
+    @property
+    def _is_urgent_first(self) -> bool:
+        return self._urgent_tokens < URGENT_BATCHES * self.guard.budget
 
     def _collect_results(self, caller: Caller, results: Results) -> list[Finished]:
         """Turns vectors into embeddings. Returns the jobs that are now finished."""
@@ -245,7 +268,14 @@ class Lanes:
     def _needing_lane(self) -> list[Caller]:
         return [caller for caller in self._callers if caller.backlog.batcher or caller.backlog.holds_lone_job]
 
+    def _needing_spare_lane(self) -> list[Caller]:
+        if self._idle_lanes or not self._is_urgent_first:
+            return []
+        return [caller for caller in self._callers if caller.urgent and caller.backlog.batcher]
+
     def _wake(self) -> None:
+        if self._needing_spare_lane():
+            self._needs_spare.notify()
         for caller in self._needing_tokenizer():
             if self._idle_lanes and caller.backlog.holds_lone_job:
                 # A lane tokenizes the job itself, since waking a second thread would take as long as
@@ -271,6 +301,6 @@ class Lanes:
             if self._stopped:
                 return []
             self._stopped, self._failure = True, failure
-            for condition in (*self._can_tokenize.values(), self._has_batch):
+            for condition in (*self._can_tokenize.values(), self._has_batch, self._needs_spare):
                 condition.notify_all()
             return list(self._callers)
