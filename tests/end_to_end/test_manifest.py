@@ -133,6 +133,7 @@ def test_the_manifest_is_stored_as_the_manual_says(outside, drain, tiny_model):
         stored = json.loads(metadata["space"])
         assert stored.pop("partitions") >= 1
     assert "hidden_act=gelu" in stored.pop("computation")
+    assert json.loads(stored.pop("model_record")) == {"model": str(tiny_model), "max_tokens": 128}
     assert stored == {
         "fingerprint": fingerprint,
         "chunked": True,
