@@ -53,6 +53,8 @@ class DocumentState(NamedTuple):
 
 
 class Pipeline:
+    manifest: Manifest | None
+
     def __init__(
         self, request: Request, collection: str, client: StoreClient, checkpoint: Checkpoint, spill: Spill
     ) -> None:
@@ -142,7 +144,8 @@ class Pipeline:
             await self._dead_letters.read_later_input(self._admin, self._decoder)
 
     def _adopt(self, manifest: Manifest | None) -> None:
-        self.manifest, self._scope = manifest, Scope(chunked=manifest.chunked if manifest else None)
+        self.manifest = manifest
+        self._scope = Scope(chunked=manifest.chunked if manifest else None)
         self.stream, self._decoder = self._request.describe_worker(self._output_name, manifest)
 
     async def _wait_for_workers(self) -> str | None:
