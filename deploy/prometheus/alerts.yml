@@ -111,6 +111,13 @@ groups:
         labels: {severity: warning}
         annotations: {summary: "{{ $labels.instance }} is waiting for its model, its broker or its store."}
 
+      # A first fill goes without the index for at most an hour, and a large build can take a few more.
+      - alert: EmbedstreamIndexMissing
+        expr: max by (job, stream) (embedstream_index_missing) == 1
+        for: 6h
+        labels: {severity: warning}
+        annotations: {summary: "The store of {{ or $labels.stream $labels.job }} has no vector index, so each search reads every vector."}
+
       - alert: EmbedstreamSwitchFailing
         expr: embedstream_switch_failing == 1
         for: 10m
@@ -128,7 +135,7 @@ groups:
         expr: |
           role:embedstream_lag_messages:max > 300 * (role:embedstream_messages:rate5m > 0)
           and role:embedstream_lag_messages:max >= role:embedstream_lag_messages:max offset 15m
-        for: 15m
+        for: 30m # For 15 minutes after a bulk load, even a shrinking lag is higher than it was before the load.
         labels: {severity: warning}
         annotations:
           summary: >-
@@ -166,7 +173,11 @@ groups:
         annotations: {summary: "{{ $labels.instance }} computed bad vectors, and fixed them by retrying ({{ $labels.rung }})."}
 
       - alert: EmbedstreamOutOfMemory
-        expr: embedstream_batch_budget_tokens > 0 < max_over_time(embedstream_batch_budget_tokens[1h])
+        # Each model has its own budget, so a change of models does not count.
+        expr: |
+          embedstream_batch_budget_tokens > 0 < max_over_time(embedstream_batch_budget_tokens[1h])
+            unless on (job, instance) count by (job, instance) (last_over_time(embedstream_model_info[1h])) > 1
+        for: 2m # The new model has its budget while it warms up, before it is in use.
         labels: {severity: info}
         annotations: {summary: "{{ $labels.instance }} ran out of memory, and lowered its limit on tokens per batch."}
 

@@ -424,3 +424,43 @@ tests:
         eval_time: 60m
         exp_samples:
           - {labels: '{alertname="EmbedstreamSwitchFailing",job="a"}', value: 1}
+
+  - name: a bulk load and its first fill raise nothing at any time
+    interval: 1m
+    input_series:
+      - {series: 'embedstream_role_info{job="a",instance="w1",role="worker"}', values: 1x90}
+      - {series: 'embedstream_role_info{job="a",instance="s1",role="sink"}', values: 1x90}
+      - {series: 'embedstream_ready{job="a",instance="s1"}', values: 1x90}
+      - {series: 'embedstream_index_missing{job="a",instance="s1"}', values: 0x20 1x69}
+      - {series: 'embedstream_lag_messages{job="a",instance="w1"}', values: 0x19 0+200000x4 1000000-6000x65}
+      - {series: 'embedstream_messages_total{job="a",instance="w1",outcome="embedded"}', values: 0x19 0+6000x70}
+      - {series: 'embedstream_freshness_seconds{job="a",instance="w1"}', values: 0x19 0+58x70}
+    promql_expr_test:
+      - expr: &ever_fired count by (alertname) (last_over_time(ALERTS{alertstate="firing"}[1d]))
+        eval_time: 90m
+        exp_samples: []
+
+  - name: an index that is never built
+    interval: 5m
+    input_series:
+      - {series: 'embedstream_role_info{job="a",instance="w1",role="worker"}', values: 1x80}
+      - {series: 'embedstream_index_missing{job="a",instance="s1"}', values: 1x80}
+    promql_expr_test:
+      - expr: *firing_where
+        eval_time: 370m
+        exp_samples:
+          - {labels: '{alertname="EmbedstreamIndexMissing",job="a"}', value: 1}
+
+  - name: a server that changes to a model with a smaller budget has not run out of memory
+    interval: 1m
+    input_series:
+      - {series: 'embedstream_role_info{job="a",instance="w1",role="worker"}', values: 1x90}
+      - {series: 'embedstream_role_info{job="a",instance="v1",role="server"}', values: 1x90}
+      - {series: 'embedstream_ready{job="a",instance="v1"}', values: 1x90}
+      - {series: 'embedstream_batch_budget_tokens{job="a",instance="v1"}', values: 768x10 384x79}
+      - {series: 'embedstream_model_info{job="a",instance="v1",fingerprint="f1"}', values: 1x10 stale}
+      - {series: 'embedstream_model_info{job="a",instance="v1",fingerprint="f2"}', values: _x11 1x79}
+    promql_expr_test:
+      - expr: *ever_fired
+        eval_time: 90m
+        exp_samples: []

@@ -22,6 +22,11 @@ def patched(change):
     return sys.executable, "-c", f"{imports}; index.SMALL_GRAPH_KIB = 0; {change}; {run}"
 
 
+def ready_and_missing(sink):
+    """Returns the gauges that the alerts read."""
+    return sink.metric("embedstream_ready"), sink.metric("embedstream_index_missing")
+
+
 def test_a_drain_exits_once_the_index_exists(outside, postgres_store, start_sink, publish):
     publish(dict.fromkeys("abc", "text"))
     sink = start_sink(postgres_store, "--drain")
@@ -39,6 +44,15 @@ def test_a_drain_fails_if_the_index_cannot_be_built(outside, database, start_sin
 
 
 @ON_REDIS
+def test_a_failed_build_shows_in_the_metrics(outside, database, start_sink, publish):
+    on_each_build(database, "RAISE disk_full")
+    publish({"a": "text"})
+    sink = start_sink(database, metrics=True)
+    sink.until(lambda: "Cannot build an HNSW index" in sink.log and sink.get("/readyz")[0] == 200)
+    assert ready_and_missing(sink) == (1, 1)
+
+
+@ON_REDIS
 def test_a_build_outlasts_its_sink_and_is_not_repeated(outside, database, start_sink, publish):
     publish(texts := {"a": "one"})
     killed = start_sink(
@@ -47,12 +61,14 @@ def test_a_build_outlasts_its_sink_and_is_not_repeated(outside, database, start_
         launcher=patched("backlog.MIN_REST_SECONDS = backlog.MAX_REST_SECONDS = 1e6"),
     )
     killed.until(lambda: holds(database, texts) and killed.get("/readyz") == WAITING)
+    killed.until(lambda: ready_and_missing(killed) == (1, 1))
     killed.kill()
     assert database.vector_indexes() == []
     with database.delaying_builds():
         first = start_sink(database, metrics=True, launcher=patched("pass"))
         first.until(lambda: database.vector_indexes() == [False])
         assert (first.get("/readyz"), first.get("/healthz")[0]) == (BUILDING, 200)
+        assert ready_and_missing(first) == (1, 1)
         publish(texts := {"a": "two"})
         first.until(lambda: holds(database, texts))
         assert first.terminate() == 0
@@ -75,6 +91,7 @@ def test_an_emptied_table_and_a_burst_after_a_trial_are_first_fills(outside, dat
         step()
         sink.until(lambda: sink.log.count("Building an HNSW") == builds and sink.get("/readyz")[0] == 200)  # noqa: B023
     assert (len(database.rows()), database.vector_indexes()) == (1001, [True])
+    sink.until(lambda: ready_and_missing(sink) == (1, 0))
 
 
 @pytest.mark.long

@@ -36,9 +36,11 @@ class Lifecycle:
         if at_once:
             self.stopping_at_once.set()
 
-    def set_ready(self, not_ready: str | None) -> None:
-        """`not_ready` is the reason that /readyz gives, or None if the service is ready."""
-        self.health.set_ready("stopping" if self.stopping.is_set() else not_ready)
+    def set_ready(self, not_ready: str | None, *, is_working: bool = False) -> None:
+        """Calls `Health.set_ready`, unless the service is stopping."""
+        if self.stopping.is_set():
+            not_ready, is_working = "stopping", False
+        self.health.set_ready(not_ready, is_working=is_working)
 
     async def monitor(
         self,

@@ -5,6 +5,7 @@ metadata:
   labels: {app.kubernetes.io/name: embedstream-sink}
 spec:
   replicas: 1 # A second sink would only stand by, so the sink has no autoscaler.
+  progressDeadlineSeconds: 21600 # The pod is ready only after the first fill and the index build, which can take hours.
   selector:
     matchLabels: {app.kubernetes.io/name: embedstream-sink}
   template:

@@ -14,6 +14,7 @@ from embedstream.lifecycle import Lifecycle
 from embedstream.sink.follower import Follower
 from embedstream.sink.progress import SinkProgress
 from embedstream.stores import make_store
+from embedstream.stores.base import IndexState
 from embedstream.telemetry import metrics
 from embedstream.waiting import at_most, first_of
 
@@ -176,12 +177,12 @@ class Sink:
             needs_store = is_hung or follower.store_is_unavailable or not follower.position
             if not self._feed.ready:
                 self.lifecycle.set_ready("waiting for the broker")
-            elif follower.indexer.is_building and not follower.store_is_unavailable:
-                self.lifecycle.set_ready(follower.indexer.not_ready)  # The build may be why a write hangs.
+            # A build may be why a write hangs.
+            elif follower.store_is_unavailable or (needs_store and not follower.indexer.is_building):
+                self.lifecycle.set_ready("waiting for the store")
             else:
-                self.lifecycle.set_ready(
-                    "waiting for the store" if needs_store else follower.indexer.not_ready
-                )
+                self.lifecycle.set_ready(follower.indexer.not_ready, is_working=True)
+            metrics.INDEX_MISSING.set(follower.indexer.state is not IndexState.READY)
             if self._is_finishing and (needs_store or not self._feed.ready or follower.standing_by):
                 return True
             has_drained = self._stop_at is not None and follower.has_reached(self._stop_at)

@@ -16,13 +16,17 @@ class Health:
 
     def __init__(self) -> None:
         self._not_ready: str | None = "starting"
+        self._is_working = False
         self._deadline = float("inf"), ""  # when the heartbeat expires, and the reason to report then
         self._gauge = metrics.READY.labels()
 
-    def set_ready(self, not_ready: str | None) -> None:
-        """`not_ready` is the reason that /readyz gives, or None if the process is ready."""
-        self._not_ready = not_ready
-        self._gauge.set(not_ready is None)
+    def set_ready(self, not_ready: str | None, *, is_working: bool = False) -> None:
+        """`not_ready` is the reason that /readyz gives, or None if the process is ready.
+
+        With `is_working`, that reason does not keep the process from its work, so the gauge `ready` is 1.
+        """
+        self._not_ready, self._is_working = not_ready, is_working
+        self._gauge.set(is_working or not_ready is None)
 
     def heartbeat(self, seconds: float, otherwise: str = "the pipeline is stuck") -> None:
         """Keeps /healthz passing for `seconds`. Then /healthz fails, with `otherwise` as the reason."""
@@ -31,6 +35,10 @@ class Health:
     @property
     def not_ready(self) -> str | None:
         return self._not_ready
+
+    @property
+    def is_working(self) -> bool:
+        return self._is_working or not self.not_ready
 
     @property
     def stuck(self) -> str | None:
@@ -63,7 +71,7 @@ class JointHealth(Health):
         for role, parts in roles.items():
             with labelled(ROLE, role):
                 healths = [self] if role == "server" else list(parts.values())
-                metrics.READY.labels().set_function(partial(_are_ready, healths))
+                metrics.READY.labels().set_function(partial(_are_working, healths))
 
     @property
     def not_ready(self) -> str | None:
@@ -78,5 +86,5 @@ class JointHealth(Health):
         return [f"{name}: {each.stuck or each.not_ready or 'ok'}" for name, each in self._parts.items()]
 
 
-def _are_ready(healths: Iterable[Health]) -> bool:
-    return not any(each.not_ready for each in healths)
+def _are_working(healths: Iterable[Health]) -> bool:
+    return all(each.is_working for each in healths)

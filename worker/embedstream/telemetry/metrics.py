@@ -141,7 +141,12 @@ READY = PerRole(
     _gauge,
     "ready",
     "1 while the process is ready, and 0 while it is starting, stopping, or waiting for the broker, the "
-    "Schema Registry or the store",
+    "Schema Registry or the store. A sink that lacks only its index reports 1",
+)
+INDEX_MISSING = PerStream(
+    _gauge,
+    "index_missing",
+    "Sink: 1 while the vector index waits for the first fill, is being built, or has failed to build",
 )
 ROLES = _gauge("role_info", "1 for each role that the process runs: worker, sink or server", "role")
 SWITCH_FAILING = _gauge(

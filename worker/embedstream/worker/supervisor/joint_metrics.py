@@ -37,6 +37,7 @@ GAUGE_RULES: dict[str, Callable[[list[float]], float]] = {
     "embedstream_in_flight_bytes": sum,
     "embedstream_ready": lambda values: values[0],  # The parent computes readiness for all processes.
     "embedstream_freshness_seconds": max,
+    "embedstream_index_missing": max,
     "embedstream_safe_path": max,
     "embedstream_switch_failing": max,
     "embedstream_batch_budget_tokens": lambda values: min(filter(None, values), default=0),
