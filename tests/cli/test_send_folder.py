@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 import redis
+from confluent_kafka.admin import ConfigResource
 
 from embedstream.brokers.feed import Position
 from embedstream.files import folder
@@ -13,6 +14,7 @@ from embedstream.messages.manifest import Manifest
 from embedstream.stores.base import Checkpoint
 from tests.stores.test_contract import put
 from tests.support.forks import run_forked
+from tests.support.kafka_outside import eventually
 from tests.support.results import FINGERPRINT, result
 
 pytestmark = pytest.mark.xdist_group("stores")
@@ -65,7 +67,7 @@ def stored(vector_set_store, names):
 
 def test_each_file_is_a_document_with_its_path_and_title(send, tmp_path):
     files = {"a.md": "# Tides\n", "b/c.html": "<title>Moon</title>", "b/d.txt": "Sun."}
-    ran = send(write(tmp_path / "docs", files))
+    ran = send(write(tmp_path / "docs", files), "--id-prefix", "docs")
     assert (ran.status, ran.err) == (0, "")
     assert "Sent 3 documents" in ran.out
     about = [("Tides", {"text_markup": "markdown"}), ("Moon", {"text_markup": "html"}), ("d", {})]
@@ -149,6 +151,14 @@ def test_a_file_that_the_topic_refuses_is_reported(cli, kafka_outside, names, tm
     assert [message.key for message in kafka_outside.read(names.input)] == [b"docs/a.md"]
 
 
+def test_a_folder_sent_before_any_worker_starts_does_not_expire(cli, kafka_outside, names, tmp_path):
+    ran = cli("send", write(tmp_path / "docs", pages("a.md")), "--broker", kafka_outside.url, *names.flags)
+    assert ran.status == 0, ran.err
+    topic = ConfigResource("topic", names.input)
+    config = eventually(lambda: kafka_outside.admin.describe_configs([topic])[topic].result())
+    assert config["retention.ms"].value == "-1"
+
+
 def test_prune_deletes_only_this_folders_documents_whose_files_have_gone(send, stored, tmp_path, monkeypatch):
     root = write(tmp_path / "docs", pages("a.md", "locked/b.md") | {"empty.md": "", "bad.md": b"\xe9 a"})
     (root / "moved").symlink_to(tmp_path / "another-disk")
@@ -190,6 +200,27 @@ def test_prune_refuses_another_folder_of_the_same_name_until_it_is_confirmed(sen
     assert (ran.status, ran.messages) == (2, [])
     assert "lacks 2 of the 3 documents" in ran.err
     assert send(root, *prune, "--id-prefix", "docs").deleted == ["docs/a.md", "docs/b.md"]
+
+
+def test_prune_does_not_delete_the_documents_of_a_smaller_folder_with_the_same_name(send, stored, tmp_path):
+    ours = write(tmp_path / "shop" / "my docs", pages("index.md", "a.md", "b.md"))
+    prune = stored("unrelated.md")
+    send(write(tmp_path / "blog" / "my docs", pages("index.md", "post.md")))
+    assert str(tmp_path) not in str(send(ours).messages)
+    ran = send(ours, *prune)
+    assert (ran.status, ran.messages) == (2, [])
+    assert "1 of those came from another folder" in ran.err
+    assert "--id-prefix 'my docs'" in ran.err
+    assert send(ours, *prune, "--id-prefix", "my docs").deleted == ["my docs/post.md"]
+
+
+def test_prune_follows_a_folder_that_has_moved_with_all_its_files(send, stored, tmp_path):
+    old, prune = write(tmp_path / "old" / "docs", pages("a.md", "b.md", "c.md")), stored("a.md")
+    send(old)
+    new = old.rename(tmp_path / "docs")
+    assert send(new, *prune).status == 0
+    (new / "b.md").unlink()
+    assert send(new, *prune).deleted == ["docs/b.md"]
 
 
 def test_prune_refuses_a_store_that_another_input_fills(send, stored, tmp_path):

@@ -32,7 +32,8 @@ from embedstream.verify.clients import LogReader
 
 # We cannot see what is at or below these entries, so we must not conclude that their files have gone.
 _OPAQUE = (Skip.UNREADABLE, Skip.OUTSIDE)
-_OURS, _OTHER, _DELETED = range(3)
+# _ELSEWHERE marks a document that was sent from a folder with the same name at another location.
+_OURS, _ELSEWHERE, _OTHER, _DELETED = range(4)
 _STORE, _OUTPUT, _INPUT = range(3)  # What a later stage in this list holds is newer.
 _ADD = """
 INSERT INTO documents VALUES (?, ?, ?) ON CONFLICT (path) DO UPDATE
@@ -43,8 +44,8 @@ SET state = excluded.state, stage = excluded.stage WHERE excluded.stage >= stage
 class Candidates:
     """The documents under a prefix, by path. A temporary database holds them, so that memory stays flat."""
 
-    def __init__(self, prefix: str) -> None:
-        self.prefix = prefix
+    def __init__(self, prefix: str, location: str | None) -> None:
+        self.prefix, self._location = prefix, location
         self._database = sqlite3.connect("")
         self._run(
             "CREATE TABLE documents (path TEXT PRIMARY KEY, state INTEGER, stage INTEGER) WITHOUT ROWID"
@@ -54,32 +55,33 @@ class Candidates:
         if isinstance(document_id, str) and document_id.startswith(self.prefix):
             path = document_id.removeprefix(self.prefix)
             state = _DELETED if deleted else _OURS if is_from_folder(path, metadata) else _OTHER
+            if state == _OURS and self._location and metadata.get("folder", self._location) != self._location:
+                state = _ELSEWHERE
             self._run(_ADD, path, state, stage)
 
-    def count(self) -> int:
-        return self._count("state = ?", _OURS)
+    def count(self, covered_by: Entry | None = None) -> tuple[int, int]:
+        """Counts the documents that came from a folder, and those of them that came from another location.
+
+        With `covered_by`, it counts only the documents that `keep` would keep for that entry.
+        """
+        condition, *values = _coverage(covered_by) if covered_by else ("1",)
+        query = f"SELECT count(*), total(state = ?) FROM documents WHERE state <= ? AND ({condition})"
+        count, elsewhere = self._run(query, _ELSEWHERE, _ELSEWHERE, *values).fetchone()
+        return count, int(elsewhere)
 
     def count_others(self) -> int:
-        return self._count("state = ?", _OTHER)
-
-    def covered_by(self, entry: Entry) -> int:
-        """Returns how many of the folder's documents `keep` would keep."""
-        condition, *values = _coverage(entry)
-        return self._count(f"state = ? AND ({condition})", _OURS, *values)
+        return int(self._run("SELECT count(*) FROM documents WHERE state = ?", _OTHER).fetchone()[0])
 
     def keep(self, entry: Entry) -> None:
         condition, *values = _coverage(entry)
         self._run(f"DELETE FROM documents WHERE {condition}", *values)
 
     def gone(self) -> Iterator[str]:
-        for (path,) in self._run("SELECT path FROM documents WHERE state = ? ORDER BY path", _OURS):
+        for (path,) in self._run("SELECT path FROM documents WHERE state <= ? ORDER BY path", _ELSEWHERE):
             yield self.prefix + path
 
     def close(self) -> None:
         self._database.close()
-
-    def _count(self, condition: str, *values: object) -> int:
-        return int(self._run(f"SELECT count(*) FROM documents WHERE {condition}", *values).fetchone()[0])
 
     def _run(self, statement: str, *values: object) -> sqlite3.Cursor:
         try:

@@ -36,9 +36,11 @@ def execute(settings: Settings, arguments: argparse.Namespace) -> int:
         )
     # The environment or the --config file may turn on document tracking for the worker. We read that setting
     # because this command may create the input, and with tracking, the input's messages must never expire.
+    # A folder's documents are meant to be tracked, and are often sent before `up` first starts.
     worker = read_settings(arguments, os.environ, [ModelSettings, MessageSettings])
-    settings = replace(settings, track_documents=worker.track_documents)
-    if arguments.file != "-" and os.path.isdir(arguments.file):
+    is_folder = arguments.file != "-" and os.path.isdir(arguments.file)
+    settings = replace(settings, track_documents=is_folder or worker.track_documents)
+    if is_folder:
         _send_folder(settings, arguments)
     elif arguments.prune or arguments.id_prefix is not None:
         flag = "--prune" if arguments.prune else "--id-prefix"

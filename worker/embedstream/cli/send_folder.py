@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import os
+import shlex
 from collections.abc import Callable
 
 from embedstream.brokers.session import AdminSession
@@ -12,7 +13,7 @@ from embedstream.config.parts import FileSettings
 from embedstream.config.settings import Settings
 from embedstream.errors import InputFileError, SettingsError
 from embedstream.files.folder import Entry, walk
-from embedstream.files.folder_messages import FolderMessages, id_prefix
+from embedstream.files.folder_messages import FolderMessages, id_prefix, location_hash
 from embedstream.files.left_out import LeftOutReport, Skip, UnusableFile
 from embedstream.files.rows import Row, fold
 from embedstream.messages.encode import pack
@@ -27,8 +28,11 @@ class FolderSend:
         self._settings, self._arguments, self._name = settings, arguments, arguments.file
         self._root = os.path.realpath(self._name)
         self._prefix = id_prefix(self._root, arguments.id_prefix)
+        self._location = location_hash(self._root) if arguments.id_prefix is None else None
         fields = settings.part(FileSettings)
-        self._messages = FolderMessages(fields, self._prefix, arguments.format, arguments.encoding)
+        self._messages = FolderMessages(
+            fields, self._prefix, self._location, arguments.format, arguments.encoding
+        )
         self._left_out = LeftOutReport()
         if arguments.prune and not settings.store:
             raise SettingsError("--prune asks the store which documents it holds, so give --store too.")
@@ -42,7 +46,7 @@ class FolderSend:
             raise InputFileError(f"Cannot read {self._name}: {error.strerror}.") from None
 
     def run(self, session: AdminSession) -> None:
-        with contextlib.closing(Candidates(self._prefix)) as candidates:
+        with contextlib.closing(Candidates(self._prefix, self._location)) as candidates:
             if self._arguments.prune:
                 find_candidates(self._settings, session, candidates)
                 self._refuse_another_folder(candidates)
@@ -61,22 +65,28 @@ class FolderSend:
     def _refuse_another_folder(self, candidates: Candidates) -> None:
         """Raises if the folder looks unlike the one that the known documents came from.
 
-        Two folders can have the same name, and a document does not record where its folder was. So we
-        compare the paths. We do so before sending, which would overwrite the other folder's documents.
+        Two folders can have the same name, so we never delete a document that was sent from another location.
+        Two folders can also have the same location, as in containers, so we compare the paths too. We check
+        before sending, which would overwrite the other folder's documents.
         """
-        if self._arguments.id_prefix is not None or not (known := candidates.count()):
+        known, elsewhere = candidates.count()
+        if not (self._location and known):
             return
         kept = new = 0
         for entry in walk(self._root):
-            kept += (covered := candidates.covered_by(entry))
+            covered, moved = candidates.count(covered_by=entry)
+            kept, elsewhere = kept + covered, elsewhere - moved
             new += not (covered or entry.skip)
+        gone = known - kept
         # If nothing is new, the user may simply have removed most of a handful of files.
-        if (gone := known - kept) > kept and (new or (kept and gone >= 10)):
+        if elsewhere > 0 or (gone > kept and (new or (kept and gone >= 10))):
+            name = shlex.quote(self._prefix[:-1])
+            origin = f"and {elsewhere:,} of those came" if elsewhere > 0 else "so those may have come"
             raise SettingsError(
-                f"{self._name} lacks {gone:,} of the {counted(known, 'document')} under {self._prefix}, so "
-                "those may have come from another folder with the same name. Nothing was sent or deleted.\n"
-                f"If this is the right folder, confirm that with --id-prefix {self._prefix[:-1]}. Otherwise "
-                "give this folder another --id-prefix."
+                f"{self._name} lacks {gone:,} of the {counted(known, 'document')} under {self._prefix}, "
+                f"{origin} from another folder with the same name. Nothing was sent or deleted.\n"
+                f"If this is the right folder, confirm that with --id-prefix {name}. "
+                "Otherwise give this folder another --id-prefix."
             )
 
     def _send(self, session: AdminSession, keep: Callable[[Entry], object]) -> int:

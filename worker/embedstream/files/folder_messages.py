@@ -1,5 +1,6 @@
 """Builds the message for each file of a folder, and recognizes such messages later by their metadata."""
 
+import hashlib
 import os
 import unicodedata
 from dataclasses import replace
@@ -31,17 +32,31 @@ def id_prefix(root: str, given: str | None) -> str:
     return f"{unicodedata.normalize('NFC', name) if given is None else name.removesuffix('/')}/"
 
 
+def location_hash(root: str) -> str:
+    """Tells apart folders that have the same name, without putting their paths in search results."""
+    return hashlib.sha256(os.fsencode(root)).hexdigest()[:12]
+
+
 def is_from_folder(path: str, metadata: Any) -> bool:
     """Returns whether `send FOLDER` made a document. `path` is the document's id without the prefix.
 
     Another producer's document has other metadata. A document that was sent with a longer prefix, such as
     docs/api, has a shorter path in its metadata.
     """
-    return isinstance(metadata, dict) and metadata.keys() == {"path", "title"} and metadata["path"] == path
+    is_ours = isinstance(metadata, dict) and metadata.keys() - {"folder"} == {"path", "title"}
+    return is_ours and metadata["path"] == path
 
 
 class FolderMessages:
-    def __init__(self, settings: FileSettings, prefix: str, file_format: str, encoding: str | None) -> None:
+    def __init__(
+        self,
+        settings: FileSettings,
+        prefix: str,
+        location: str | None,
+        file_format: str,
+        encoding: str | None,
+    ) -> None:
+        """`location` is the folder's `location_hash`, or None if --id-prefix identifies the folder."""
         if settings.no_header or file_format not in ("auto", *WHOLE_FILE_MARKUP):
             flag = "--no-header" if settings.no_header else f"--format {file_format}"
             raise SettingsError(f"Each file of a folder is one document, so {flag} does not apply.")
@@ -62,6 +77,7 @@ class FolderMessages:
             )
         self._mappers = {name: FieldMapper(settings, markup) for name, markup in WHOLE_FILE_MARKUP.items()}
         self._prefix, self._format, self._encoding = prefix, file_format, encoding
+        self._origin = {"folder": location} if location else {}
 
     def read(self, entry: Entry) -> Row:
         """Raises UnusableFile if the file cannot be a document."""
@@ -69,7 +85,7 @@ class FolderMessages:
         with source.file:
             text = read_content(source)
         about = {"path": entry.path, "title": title_of(text, entry.format, entry.path)}
-        fields = {"id": self._prefix + entry.path, "text": text, **about, "metadata": about}
+        fields = {"id": self._prefix + entry.path, "text": text, **about, "metadata": about | self._origin}
         try:
             return self._mappers[entry.format if self._format == "auto" else self._format].row(1, fields)
         except BadMessage as error:  # The content has been checked, so only the message's size can be wrong.
