@@ -121,6 +121,20 @@ def test_after_a_drain_the_store_holds_everything_and_the_other_commands_agree(
     assert run_here(*check, "--track-documents", "--include-text").status == 0
 
 
+@also_on_kafka_when_long
+def test_after_a_short_drain_a_search_needs_no_model_settings(start, where, outside, names, postgres_store):
+    outside.send(names.input, documents(1))
+    never_polls = (  # as if the drain ended before the sink's next periodic read of the manifest
+        "import asyncio, runpy; from embedstream.sink.follower import Follower; "
+        "Follower._refresh_manifest = lambda _: asyncio.sleep(0); "
+        "runpy.run_module('embedstream', run_name='__main__')"
+    )
+    up = start(*where, "--drain", launcher=(sys.executable, "-c", never_polls))
+    assert up.wait() == 0, up.log
+    ran = run_here("search", "text", *postgres_store.flags)
+    assert (ran.status, "d1" in ran.out) == (0, True), ran.err
+
+
 @on_redis
 def test_a_user_can_keep_the_texts_out_of_the_store(start, where, outside, names, postgres_store):
     outside.send(names.input, documents(1))

@@ -10,7 +10,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from embedstream.messages.manifest import Manifest
 from embedstream.stores.base import IndexState
+from embedstream.stores.rows import Writes
 from embedstream.switch.pipeline import Pipeline
 from tests.support.outside import Message
 from tests.support.worker import free_port, wait_until
@@ -290,3 +292,37 @@ def test_a_switch_waits_for_the_index_of_a_large_collection(site, postgres_store
         assert ((refused := new.switch()).status, "no vector index yet" in refused.out) == (1, True)
         wait_until(lambda: ours.build_index(8) is IndexState.READY)
     assert (new.switch().status, site.target) == (0, new.name)
+
+
+@on_redis
+def test_an_alias_points_only_at_a_collection_that_records_its_model(site):
+    site.send(a="A text.")
+    old, new = site.first(), site.second().catch_up()
+    without_record = replace(Manifest.decode(new.checkpoint().manifest), model_record="").encode()
+    for manifest in ("", without_record):
+        new.overwrite(Writes(), manifest=manifest)
+        for refused in (new.switch(), new.switch(alias=f"{site.alias}_other")):
+            assert (refused.status, "does not record its model" in refused.out) == (1, True)
+    assert site.target == old.name
+    new.drain()
+    assert (new.switch().status, site.target) == (0, new.name)
+
+
+@on_both
+def test_a_switch_warns_if_the_sink_has_stopped(site, caplog):
+    site.send(a="A text.")
+    old, new = site.first(), site.second().catch_up()
+
+    def warns(side):
+        caplog.clear()
+        ran = side.switch(wait=120)
+        assert ran.status == 0, ran.out + ran.err
+        return f"No sink is running for {side.name}" in ran.err + caplog.text
+
+    assert site.start_worker(*new.flags, "--drain", command="sink").wait() == 0
+    assert warns(new)
+    site.start_worker(*old.flags, command="sink").started()
+    status = ["status", "--broker", site.outside.url, *old.names.flags, "--interval", 0.01, "--json"]
+    status += ["--group", f"{old.names.output}-group"]
+    wait_until(lambda: any(sink["running"] for sink in site.cli(*status).json[0]["sinks"]))
+    assert not warns(old)

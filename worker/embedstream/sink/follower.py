@@ -72,6 +72,7 @@ class Follower:
         self._writer = CheckpointWriter(store, output)
         self._manifest: Manifest | None = None
         self._manifest_read_at: float | None = None
+        self._manifest_lock = asyncio.Lock()  # keeps a slow read from replacing a later read's manifest
         self._position_verified = False
         self._blocked_at = -math.inf  # when we last saw an index build that blocks writes
         self._warnings = WarningLimiter(_WARN_EVERY_SECONDS)
@@ -84,6 +85,22 @@ class Follower:
         """
         saved = self._writer.saved
         return saved.position if saved and not saved.position.undoing else None
+
+    @property
+    def has_copied_manifest(self) -> bool:
+        """Whether the collection has the manifest that we last read, if that manifest belongs there."""
+        saved, manifest = self._writer.saved, self._manifest
+        if not (saved and manifest and manifest.fingerprint == saved.fingerprint):
+            return True
+        return manifest.encode() == saved.manifest
+
+    async def read_manifest(self) -> None:
+        # On Kafka, reading the manifest needs the group coordinator, which can be down while the output is
+        # readable. So every read of the manifest except the first has a timeout.
+        timeout = None if self._manifest_read_at is None else _MANIFEST_TIMEOUT_SECONDS
+        async with at_most(timeout), self._manifest_lock:
+            self._manifest = await self._feed.manifest()
+        self._manifest_read_at = time.monotonic()
 
     def has_reached(self, end: Position) -> bool:
         """Returns whether the store has every result up to `end`.
@@ -142,10 +159,9 @@ class Follower:
         log.info("The other sink has stopped making progress. Taking over.")
 
     def _is_up_to_date(self, saved: Checkpoint, end: Position) -> bool:
-        position, manifest = saved.position, self._manifest
-        if manifest and manifest.fingerprint == saved.fingerprint and manifest.encode() != saved.manifest:
-            return False
-        return position.reaches(end) and not position.is_past(end) and not position.undoing
+        position = saved.position
+        is_at_end = position.reaches(end) and not position.is_past(end) and not position.undoing
+        return is_at_end and self.has_copied_manifest
 
     async def _load(self) -> Checkpoint | None:
         await self._call_store(self._writer.load)
@@ -259,11 +275,7 @@ class Follower:
     async def _refresh_manifest(self) -> None:
         read_at = self._manifest_read_at
         if read_at is None or time.monotonic() - read_at >= MANIFEST_SECONDS:
-            # On Kafka, reading the manifest needs the group coordinator, which can be down while the output
-            # is readable. So every read of the manifest except the first has a timeout.
-            async with at_most(None if read_at is None else _MANIFEST_TIMEOUT_SECONDS):
-                self._manifest = await self._feed.manifest()
-            self._manifest_read_at = time.monotonic()
+            await self.read_manifest()
 
     async def _call_store(self, call: Callable[[], T]) -> T:
         self.waiting_since = time.monotonic()

@@ -105,6 +105,7 @@ class Sink:
     async def _follow_end(self) -> None:
         """Once `drain` or `finish` has been called, keeps `_stop_at` at the end that the output had then."""
         await self._must_catch_up.wait()
+        await self._follower.read_manifest()  # A worker stores it with its first results, which may be new.
         while True:
             end = await self._feed.end()
             # The end can move back, because a failover can remove the newest results.
@@ -186,6 +187,8 @@ class Sink:
             if self._is_finishing and (needs_store or not self._feed.ready or follower.standing_by):
                 return True
             has_drained = self._stop_at is not None and follower.has_reached(self._stop_at)
-            return has_drained and (self._is_finishing or follower.indexer.finish())
+            if not (has_drained and follower.has_copied_manifest):
+                return False
+            return self._is_finishing or follower.indexer.finish()
 
         await self.lifecycle.monitor(TICK_SECONDS, check, lambda: self._progress.report(self._lag))

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from embedstream.brokers.feed import Position
 from embedstream.config.parts import ConnectionSettings, StreamSettings
 from embedstream.config.settings import StoreSettings
-from embedstream.errors import SettingsError
+from embedstream.errors import BrokerError, SettingsError
 from embedstream.messages.manifest import Manifest
 from embedstream.messages.records import chunk_id
 from embedstream.replay.decoding import CommandDecoder
@@ -88,8 +88,8 @@ class Pipeline:
         """
         if Position().reaches(await self._output.end()):
             return (
-                f"The output {self.stream.output}, which filled {self.name}, does not exist at "
-                f"{self._connection.broker_address}. Give the sink's --broker."
+                f"The output {self.stream.output}, which fills {self.name}, is empty or does not exist at "
+                f"{self._connection.broker_address}. Give the sink's --broker, or send a document first."
             )
         behind = await self._wait_for_workers() or await self._wait_for_sink()
         self.manifest = await self._output.manifest() or self.manifest  # A worker may have recorded a loss.
@@ -126,8 +126,32 @@ class Pipeline:
             "Wait until its sink has built the index, or read the sink's log."
         )
 
+    async def wait_for_model_record(self) -> str | None:
+        """Returns why readers could not tell which model and prompt the collection needs, or None."""
+
+        async def is_recorded() -> bool:
+            copied = (await self._client.checkpoint()).manifest
+            return bool(copied and Manifest.decode(copied).model_record)
+
+        if await self._wait_until(is_recorded):
+            return None
+        return (
+            f"{self.name} does not record its model, so servers could not follow the alias. Run its worker "
+            "and its sink with this release, and read the sink's log."
+        )
+
     async def has_workers(self) -> bool:
         return bool((await self._admin.status()).members)
+
+    async def is_sink_stopped(self) -> bool:
+        """Returns False if the broker does not show us a sink of this collection."""
+        try:
+            sinks = await self._admin.backlog.sinks()
+        except BrokerError:
+            return False
+        # The rest of a group's name depends on how the sink's --store spells the store's address.
+        ours = [is_running for group, is_running in sinks.items() if group.endswith(f".{self.name}")]
+        return bool(ours) and not any(ours)
 
     async def read_dead_letters(self) -> None:
         """Fills the spill's table `dead_letters` with each document's newest dead letter."""

@@ -81,9 +81,14 @@ class Switch:
             )
             if not (behind or lines) and (unindexed := await new.wait_for_index()):
                 lines = [unindexed]
-        if not (behind or await new.has_workers()):
+        if behind:
+            return [behind, *lines]
+        if not await new.has_workers():
             log.warning("No worker is running for %s, so it will miss later changes.", new.name)
-        return [behind, *lines] if behind else lines
+        if await new.is_sink_stopped():
+            log.warning("No sink is running for %s, so it will miss later changes.", new.name)
+        unrecorded = await new.wait_for_model_record()
+        return [*lines, unrecorded] if unrecorded else lines
 
     async def _present(self, collection: str) -> Pipeline | None:
         client = await self._open(collection)
