@@ -10,7 +10,7 @@ import time
 from benchmarks.corpus import split_evenly
 from benchmarks.workers import CONSTANT_MODEL, WholeWorker
 from embedstream.engine.cache.external import WRITE_SECONDS
-from embedstream.engine.cache.redis_store import PREFIX
+from embedstream.engine.cache.redis import PREFIX
 
 FORMS = ("plain paragraphs", "one unbroken paragraph", "Markdown", "HTML")
 EDITS = ("one word", "a paragraph at the top", "only the metadata")

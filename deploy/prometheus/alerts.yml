@@ -36,8 +36,8 @@ groups:
           group by (job, instance, fingerprint) (embedstream_model_info)
             unless on (job, instance) instance:embedstream_single_role:info{role="server"}
 
-      # The workers have gone from a job, or no job has had any. A job whose targets have the label
-      # scales_to_zero="true" needs workers only while input waits.
+      # Fires if a job has lost all its workers, or if no job has had a worker. A job whose targets have the
+      # label scales_to_zero="true" needs workers only while input waits.
       - alert: EmbedstreamAbsent
         expr: |
           group by (job) (last_over_time(role:embedstream_processes:count{role="worker"}[14d]))
@@ -97,7 +97,8 @@ groups:
         annotations: {summary: "The broker removed messages before {{ or $labels.stream $labels.job }} had processed them."}
 
       - alert: EmbedstreamMixedModels
-        # No fingerprint is common to all workers. One process can have two, while its server changes models.
+        # Fires if no fingerprint is common to all workers. We do not simply count fingerprints, because one
+        # process can report two fingerprints while its server changes models.
         expr: |
           max by (job) (count by (job, fingerprint) (instance:embedstream_worker_fingerprint:info))
             < count by (job) (group by (job, instance) (instance:embedstream_worker_fingerprint:info))

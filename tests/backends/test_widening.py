@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from embedstream.backends.families.widening import load_widening
+from embedstream.backends.families.widening import load_with_narrow_weights
 from tests.support.models import build_embedding_gemma, build_modernbert, build_qwen3
 
 
@@ -18,7 +18,7 @@ def test_the_weights_stay_in_16_bits_and_the_states_equal_those_in_float32(tmp_p
         tmp_path / "narrow"
     )
     load = partial(transformers.AutoModel.from_pretrained, tmp_path / "narrow", dtype=torch.float32)
-    widening, plain = load_widening(load, name), load()
+    widening, plain = load_with_narrow_weights(load, name), load()
 
     linears = [each for each in widening.modules() if isinstance(each, torch.nn.Linear)]
     assert {each.parametrizations.weight.original.dtype for each in linears} == {dtype}

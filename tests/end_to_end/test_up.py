@@ -121,6 +121,14 @@ def test_after_a_drain_the_store_holds_everything_and_the_other_commands_agree(
     assert run_here(*check, "--track-documents", "--include-text").status == 0
 
 
+@on_redis
+def test_a_document_that_is_sent_again_unchanged_is_skipped(start, where, outside, names):
+    outside.send(names.input, [*documents(1, 2), *documents(1), *documents(2, text="edited")])
+    up = start(*where)
+    up.until(lambda: up.metric("embedstream_messages_total", role="worker", outcome="skipped") == 1)
+    ready(up).until(lambda: found(up) == {"d1": "text 1", "d2": "edited 2"})
+
+
 @also_on_kafka_when_long
 def test_after_a_short_drain_a_search_needs_no_model_settings(start, where, outside, names, postgres_store):
     outside.send(names.input, documents(1))

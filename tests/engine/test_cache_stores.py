@@ -14,8 +14,8 @@ from embedstream.config.settings import Settings
 from embedstream.demo.server import PrivateRedis
 from embedstream.engine.cache import external
 from embedstream.engine.cache.external import EXPIRY_SECONDS, ExternalCache
-from embedstream.engine.cache.folder import FolderStore
-from embedstream.engine.cache.redis_store import INDEX, RedisStore
+from embedstream.engine.cache.folder import FolderStorage
+from embedstream.engine.cache.redis import INDEX, RedisStorage
 from embedstream.engine.cache.vectors import check_cache
 from embedstream.errors import SettingsError
 from tests.support.redis_server import RedisServer
@@ -51,9 +51,9 @@ def place(request, tmp_path):
     """Gives a function that opens a store of 1 MiB, and a function that measures the space that it takes."""
     if request.param == "folder":
         files = lambda: filter(os.path.isfile, tmp_path.rglob("*"))  # noqa: E731
-        return lambda: closing(FolderStore(str(tmp_path), MIB)), lambda: sum(map(os.path.getsize, files()))
+        return lambda: closing(FolderStorage(str(tmp_path), MIB)), lambda: sum(map(os.path.getsize, files()))
     url, client = request.getfixturevalue("server").url, request.getfixturevalue("client")
-    return lambda: closing(RedisStore(url, MIB)), lambda: sum(map(client.memory_usage, client.keys()))
+    return lambda: closing(RedisStorage(url, MIB)), lambda: sum(map(client.memory_usage, client.keys()))
 
 
 def test_a_store_keeps_its_newest_entries_within_its_limit(place):
@@ -101,7 +101,7 @@ def test_several_writers_can_share_a_store(place):
 
 @pytest.mark.parametrize("damage", ["overwritten", "truncated", "deleted", "another table"])
 def test_a_damaged_database_is_replaced(tmp_path, damage):
-    with closing(FolderStore(str(tmp_path), MIB)) as store:
+    with closing(FolderStorage(str(tmp_path), MIB)) as store:
         store.put(entries(0))
         [path] = tmp_path.glob("*/*")
         if damage == "overwritten":
@@ -117,13 +117,13 @@ def test_a_damaged_database_is_replaced(tmp_path, damage):
         with suppress(sqlite3.DatabaseError):
             store.put(entries(200))
         store.put(entries(400))
-    with closing(FolderStore(str(tmp_path), MIB)) as store:
+    with closing(FolderStorage(str(tmp_path), MIB)) as store:
         assert store.get(list(entries(400))) == entries(400)
 
 
 def test_the_database_is_private_even_in_an_open_folder(tmp_path):
     tmp_path.chmod(0o777)
-    with closing(FolderStore(str(tmp_path), MIB)) as store:
+    with closing(FolderStorage(str(tmp_path), MIB)) as store:
         store.put(entries(0, 1))
     assert [path.stat().st_mode & 0o777 for path in sorted(tmp_path.rglob("*"))] == [0o700, 0o600]
 
@@ -132,14 +132,14 @@ def test_a_link_in_place_of_the_private_folder_is_not_followed(tmp_path):
     (tmp_path / "elsewhere").mkdir()
     (tmp_path / f"vectors-{os.getuid()}").symlink_to(tmp_path / "elsewhere")
     with pytest.raises(OSError, match="not a folder that belongs to this user"):
-        FolderStore(str(tmp_path), MIB).put(entries(0, 1))
+        FolderStorage(str(tmp_path), MIB).put(entries(0, 1))
     assert not list((tmp_path / "elsewhere").iterdir())
     assert not checked(tmp_path)[0]
 
 
 def test_the_cache_leaves_room_in_redis_and_shrinks_as_other_data_grows(server, client):
     client.config_set("maxmemory", client.info("memory")["used_memory"] + 8 * MIB)
-    with closing(RedisStore(server.url, 512 * MIB)) as store:
+    with closing(RedisStorage(server.url, 512 * MIB)) as store:
         for start in range(0, 6000, 200):
             store.put(entries(start))
         full = client.zcard(INDEX)
@@ -156,7 +156,7 @@ def test_a_frozen_or_restarted_redis_gives_misses_until_it_answers_again(monkeyp
     monkeypatch.setattr(external, "FIRST_PAUSE_SECONDS", 0.01)
     monkeypatch.setattr(external, "LOOKUP_TIMEOUT", 0.2)
     stored = entries(0, 3)
-    with RedisServer() as server, closing(ExternalCache(RedisStore(server.url, MIB))) as cache:
+    with RedisServer() as server, closing(ExternalCache(RedisStorage(server.url, MIB))) as cache:
         wait_until(lambda: cache.put(stored) or cache.get(list(stored)) == stored)
         with server.frozen():
             assert cache.get(list(stored)) == {}
@@ -166,7 +166,7 @@ def test_a_frozen_or_restarted_redis_gives_misses_until_it_answers_again(monkeyp
 
 def test_an_error_from_redis_quotes_no_entry(server, client):
     client.execute_command("ACL SETUSER reader on >hunter2 ~* +@all -set")
-    store = RedisStore(server.url.replace("://", "://reader:hunter2@"), MIB)
+    store = RedisStorage(server.url.replace("://", "://reader:hunter2@"), MIB)
     with closing(store), pytest.raises(OSError, match="no permissions") as raised:
         store.put({b"key": b"a vector"})
     assert "a vector" not in str(raised.value)

@@ -25,6 +25,7 @@ def test_only_the_poison_message_becomes_a_dead_letter(
     flags = [*worker_flags(faulty_broker, names, tiny_model), "--delivery", "exactly-once"]
     if command == "up":  # With tracking, the output would also hold the delete of the poison's document.
         flags += [*request.getfixturevalue("postgres_store").flags, "--no-track-documents"]
+        flags += ["--no-skip-unchanged"]
     with WorkerPool(flags, size=1, env={"FAULT_POISON_TOKENS": "100"}, command=command) as pool:
         wait_until(lambda: not faulty_broker.outside.uncommitted(names.input, names.group), 240, pool.logs)
 

@@ -84,7 +84,7 @@ def test_commands_flags_and_metrics_exist(page):
     text = page.read_text().replace("\\\n", " ")
     for target in re.findall(r"(?:^|`)make ([a-z-]+)", text, re.MULTILINE):
         assert f"\n{target}:" in (ROOT / "Makefile").read_text()
-    for metric in re.findall(r"\bembedstream_(?!(?:bookmarks|versions)\b)[a-z_]+", text):
+    for metric in re.findall(r"\bembedstream_(?!(?:bookmarks|versions|index)\b)[a-z_]+", text):
         assert re.sub("_(bucket|sum|count)$", "", metric) in metrics_page()
     for command, rest in re.findall(rf"embedstream (dlq \w+|{'|'.join(COMMANDS)})\b([^`|\n]*)", text):
         known = re.findall(r"--[a-z-]+", help_of(*command.split()))

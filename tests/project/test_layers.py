@@ -119,7 +119,7 @@ def test_the_package_has_no_import_cycle():
             "redis",
             [
                 "brokers.redis.client",
-                "engine.cache.redis_store",
+                "engine.cache.redis",
                 "redis_client",
                 "redis_errors",
                 "stores.redis",

@@ -141,7 +141,7 @@ async def test_the_old_model_finishes_its_requests_and_is_then_freed(
     copy = fill("_3", "--model", wider_model)
     point(store, old)
     settings = Settings(store=store.url, collection=store.collection, model=str(tiny_model), cores=1)
-    followed = follower.Follower(reader_settings(settings), lambda: None, lambda info: gc.freeze())
+    followed = follower.ModelFollower(reader_settings(settings), lambda: None, lambda info: gc.freeze())
     await followed.start(None)
     running = asyncio.create_task(followed.run())
     try:

@@ -51,7 +51,7 @@ class Side(Deployment):
         worker = self.site.start_worker(*self.worker_flags, "--drain")
         assert worker.wait() == 0, worker.log
 
-    def catch_up(self):
+    def why_still_behind(self):
         self.work()
         self.drain()
         return self
@@ -79,7 +79,7 @@ class Site:
         )
 
     def first(self, *flags):
-        old = Side(self, "old", flags).catch_up()
+        old = Side(self, "old", flags).why_still_behind()
         assert (old.switch().status, self.target) == (0, old.name)
         return old
 
@@ -123,9 +123,9 @@ def listed(ran):
 def test_a_switch_and_its_rollback_wait_for_the_worker_and_the_sink(request, site, kind):
     site.store = request.getfixturevalue(f"{kind}_store")
     site.send(a=LONG, b=LONG, c="Short.")
-    old, new = site.first(*CHUNKS), site.second().catch_up()
+    old, new = site.first(*CHUNKS), site.second().why_still_behind()
     site.send(d=LONG, b=None)
-    old.catch_up()
+    old.why_still_behind()
     assert listed(refused := new.switch()) == {"lacks 1": ["d"], "still has": ["b"]}
     assert "has yet to process 2 messages" in refused.out
     new.work()
@@ -136,11 +136,11 @@ def test_a_switch_and_its_rollback_wait_for_the_worker_and_the_sink(request, sit
     assert "already points" in new.switch().out
 
     site.send(a="An edit, which changes no document's existence.")
-    new.catch_up()
+    new.why_still_behind()
     old.work()
     assert (listed(old.switch()), site.target) == ({}, new.name)
     site.send(c=None, e="The pipeline that we leave has stopped, and sees neither change.")
-    assert (old.catch_up().switch().status, site.target) == (0, old.name)
+    assert (old.why_still_behind().switch().status, site.target) == (0, old.name)
 
 
 @on_both
@@ -149,10 +149,10 @@ def test_a_switch_and_its_rollback_wait_for_the_worker_and_the_sink(request, sit
 )
 def test_documents_that_only_the_new_model_fails_on_are_listed(site, tracking):
     site.send(edited="Short.", fixed=LONG, never=LONG, broken="Short.")
-    new = site.second(*SHORT_ONLY, *tracking).catch_up()
+    new = site.second(*SHORT_ONLY, *tracking).why_still_behind()
     site.send(edited=LONG, fixed="Short.", broken={"not": "a text"})
     old = site.first()
-    assert listed(refused := new.catch_up().switch()) == {"lacks the": ["edited", "never"]}
+    assert listed(refused := new.why_still_behind().switch()) == {"lacks the": ["edited", "never"]}
     assert f"--dead-letter {new.names.output}-failed" in refused.out
     accepted = new.switch("--allow-incomplete")
     assert (accepted.status, "  never" in accepted.out, site.target) == (0, True, new.name)
@@ -170,23 +170,23 @@ def test_a_backfill_from_an_input_that_has_lost_documents_is_refused_until_they_
     site.send(kept="A text.")
     new.work()
     assert site.start_worker(*new.flags, "--drain", "--allow-incomplete", command="sink").wait() == 0
-    old.catch_up()
+    old.why_still_behind()
     assert listed(refused := new.switch()) == {"lacks 23": [*[*lost][:20], "and 3 more"]}
     assert "had lost messages" in refused.out
     site.send(**lost)
-    assert new.catch_up().switch().status == 0
+    assert new.why_still_behind().switch().status == 0
 
 
 @on_both
 def test_a_rollback_is_refused_if_edits_left_the_input_while_its_worker_was_stopped(site):
     site.send(a="A text.")
-    old, new = site.first(), site.second().catch_up()
+    old, new = site.first(), site.second().why_still_behind()
     site.send(a="An edit.")
-    assert new.catch_up().switch().status == 0
+    assert new.why_still_behind().switch().status == 0
     site.outside.trim(site.names.input)
     assert "has no running worker" in old.switch().out
     site.send(b="A text.")
-    assert "may hold outdated documents" in old.catch_up().switch().out
+    assert "may hold outdated documents" in old.why_still_behind().switch().out
     assert site.target == new.name
 
 
@@ -194,7 +194,7 @@ def test_a_rollback_is_refused_if_edits_left_the_input_while_its_worker_was_stop
 def test_changes_that_arrive_between_the_steps_are_not_differences(site, monkeypatch):
     """Each collection is ahead of the other whenever `switch` looks at it."""
     site.send(kept="A text.", flapping="A text.")
-    old, new = site.first(), site.second().catch_up()
+    old, new = site.first(), site.second().why_still_behind()
     states, listing, looked_at = Pipeline.states, Pipeline.list_documents, []
 
     def publish(text):
@@ -224,7 +224,7 @@ def test_switches_succeed_under_live_edits_and_deletes(site, postgres_store):
     site.store, chance, stop = postgres_store, random.Random(1), threading.Event()
     site.outside.create(site.names.input, partitions=3)
     site.send(**{f"d{number}": LONG for number in range(40)})
-    old, new = site.first(*CHUNKS), site.second("--track-documents").catch_up()
+    old, new = site.first(*CHUNKS), site.second("--track-documents").why_still_behind()
 
     def edit():
         while not stop.wait(0.01):
@@ -251,7 +251,7 @@ def test_mistakes_change_nothing_and_other_commands_know_an_alias(site, monkeypa
     old, new = site.first(), site.second()
     through_alias = ["--broker", site.outside.url, *site.store.flags]
     mistakes = {"No sink has filled": new.switch()}
-    new.catch_up()
+    new.why_still_behind()
     mistakes |= {
         f"switch NAME --collection {old.name}": new.switch(alias=old.name),
         "is itself an alias": site.cli("switch", "chain", *through_alias),
@@ -267,7 +267,7 @@ def test_mistakes_change_nothing_and_other_commands_know_an_alias(site, monkeypa
         with new.store.ours() as ours:
             ours.point_alias(site.alias, old.name)
 
-    third = Side(site, "third", ()).catch_up()
+    third = Side(site, "third", ()).why_still_behind()
     with monkeypatch.context() as patch:
         patch.setattr(Pipeline, "has_workers", another_switch_comes_first)
         ran = third.switch()
@@ -284,7 +284,7 @@ def test_a_switch_waits_for_the_index_of_a_large_collection(site, postgres_store
     site.store = postgres_store
     site.send(a="Short.")
     site.first()
-    new = site.second().catch_up()
+    new = site.second().why_still_behind()
     monkeypatch.setattr("embedstream.switch.pipeline.MAX_UNINDEXED_DOCUMENTS", 0)
     with new.store.ours() as ours:
         wait_until(lambda: ours.build_index(8) is IndexState.READY)
@@ -297,7 +297,7 @@ def test_a_switch_waits_for_the_index_of_a_large_collection(site, postgres_store
 @on_redis
 def test_an_alias_points_only_at_a_collection_that_records_its_model(site):
     site.send(a="A text.")
-    old, new = site.first(), site.second().catch_up()
+    old, new = site.first(), site.second().why_still_behind()
     without_record = replace(Manifest.decode(new.checkpoint().manifest), model_record="").encode()
     for manifest in ("", without_record):
         new.overwrite(Writes(), manifest=manifest)
@@ -311,7 +311,7 @@ def test_an_alias_points_only_at_a_collection_that_records_its_model(site):
 @on_both
 def test_a_switch_warns_if_the_sink_has_stopped(site, caplog):
     site.send(a="A text.")
-    old, new = site.first(), site.second().catch_up()
+    old, new = site.first(), site.second().why_still_behind()
 
     def warns(side):
         caplog.clear()

@@ -112,7 +112,8 @@ class Up:
                 self._failure = self._failure or error
                 is_crash = isinstance(error, ForwardPassHung) or not isinstance(error, EmbedstreamError)
                 self._process.stop(at_once=is_crash and role == "worker")
-            # A role that has ended sends no more heartbeats, but the others may need much longer.
+            # A role that has ended sends no more heartbeats. The other roles may take much longer to stop,
+            # and /healthz must not fail meanwhile.
             lifecycle.stop()
             lifecycle.health.heartbeat(math.inf)
 

@@ -91,7 +91,10 @@ class Admin(OutputReader, Protocol):
     async def status(self) -> GroupStatus: ...
 
     async def backlog_start(self) -> list[str]:
-        """Returns an `after` for `read`, from which the input holds all that the group has not committed."""
+        """Returns the input positions just before the group's first uncommitted messages.
+
+        Pass them to `read` as `after`, to read everything that the group has not committed.
+        """
 
     async def backlog_spans(self) -> dict[str, range]:
         """Returns the positions from the group's oldest uncommitted message to the end, by `Progress.name`.

@@ -28,23 +28,25 @@ FindWaiting = Callable[[], Awaitable[list[Waiting]]]
 
 
 class Ages:
-    """Follows the first waiting records of one place from reading to reading. It reads no clock.
+    """Tracks the age of the first waiting records of an input or an output. The caller supplies the time.
 
     A producer's clock may be ahead of ours, and we may lack the permission to read a record's timestamp. So a
     record counts as at least as old as the first reading in which we saw it waiting.
     """
 
     def __init__(self) -> None:
-        self._since: dict[Waiting, float] = {}
+        self._start_times: dict[Waiting, float] = {}
 
     def update(self, waiting: Iterable[Waiting], now: float) -> None:
-        self._since = {
-            each: self._since.get(each, min(now, each.timestamp_ms / 1000) if each.timestamp_ms > 0 else now)
+        self._start_times = {
+            each: self._start_times.get(
+                each, min(now, each.timestamp_ms / 1000) if each.timestamp_ms > 0 else now
+            )
             for each in waiting
         }
 
     def oldest(self, now: float) -> float:
-        return max(0.0, now - min(self._since.values(), default=math.inf))
+        return max(0.0, now - min(self._start_times.values(), default=math.inf))
 
 
 def is_exported(metrics_port: int | None) -> bool:
@@ -64,7 +66,7 @@ async def export_freshness(backlog: Backlog, in_input: FindWaiting, in_output: F
                 ages[place].update(await find(), time.time())
             except Exception as error:  # The records that we last saw waiting keep growing older.
                 if not has_logged:
-                    log.info("For now, freshness leaves out changes to the %s's backlog. %s", place, error)
+                    log.info("Cannot read the %s's backlog, so freshness may be outdated. %s", place, error)
                 pause, has_logged = backoff.next_delay(), True
             else:
                 backoff.reset()

@@ -152,7 +152,7 @@ COMMANDS = {
     "up": Command(
         "Keep a search index up to date, and serve it: `run`, `sink` and `serve` in one process.",
         tuple(group for group in settings.GROUPS if group is not settings.TableSettings),
-        turned_on=("track-documents", "include-text"),
+        turned_on=("track-documents", "skip-unchanged", "include-text"),
     ),
     "run": Command("Run a worker, which embeds texts from the input and publishes their vectors.", _WORKER),
     "sink": Command("Copy the output's vectors into a vector store, and keep the store up to date.", _SINK),

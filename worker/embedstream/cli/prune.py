@@ -34,7 +34,7 @@ from embedstream.verify.clients import LogReader
 _OPAQUE = (Skip.UNREADABLE, Skip.OUTSIDE)
 # _ELSEWHERE marks a document that was sent from a folder with the same name at another location.
 _OURS, _ELSEWHERE, _OTHER, _DELETED = range(4)
-_STORE, _OUTPUT, _INPUT = range(3)  # What a later stage in this list holds is newer.
+_STORE, _OUTPUT, _INPUT = range(3)  # A stage with a higher number holds newer versions.
 _ADD = """
 INSERT INTO documents VALUES (?, ?, ?) ON CONFLICT (path) DO UPDATE
 SET state = excluded.state, stage = excluded.stage WHERE excluded.stage >= stage
@@ -130,8 +130,8 @@ def _settings_of_worker(settings: Settings, store: Store, checkpoint: Checkpoint
         kind, theirs, ours = "output", checkpoint.output, settings.output
     if theirs != ours:
         raise SettingsError(
-            f"The {kind} {theirs} fills {store.name}, and not {ours}, so deletes would not reach that store. "
-            f"Nothing was sent.\nGive --{kind} {theirs}, or another --collection."
+            f"The rows of {store.name} come from the {kind} {theirs}, not from {ours}, so deletes would not "
+            f"reach that store. Nothing was sent.\nGive --{kind} {theirs}, or another --collection."
         )
     return replace(settings, output=checkpoint.output, group=(manifest and manifest.group) or settings.group)
 

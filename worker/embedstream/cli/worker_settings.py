@@ -38,6 +38,6 @@ def changed_settings(settings: Settings) -> set[str]:
 
 
 def for_output(settings: Settings, output: str) -> Settings:
-    """Returns the settings with another output. The names that default to the output's name follow it."""
+    """Returns the settings with another output. A default group or dead-letter name changes to match."""
     derived: dict[str, Any] = dict.fromkeys({"group", "dead_letter"} - changed_settings(settings), "")
     return replace(settings, output=output, **derived)

@@ -443,7 +443,7 @@ class WorkerSettings:
     vector_cache: str = setting(
         "auto",
         "Where to keep vectors, so that unchanged text is not embedded again: none, memory, a folder or "
-        "redis[s]://... auto means memory if documents are tracked, and otherwise none",
+        "a redis[s]:// URL. The value auto means memory if documents are tracked, and otherwise none",
         secret=True,
     )
     vector_cache_bytes: int | None = setting(

@@ -47,8 +47,8 @@ def find_anchors(text: str, end: int, tokens: int, outline: Outline | None) -> I
             for left, right in list(pairwise(anchors)):
                 ends = ends_of(kind, text, left + spacing, right - spacing)
                 # Only a very long code block or table row may be split, and code has no sentences.
-                whole = len(text) if kind is SENTENCE else 2 * spacing
-                _accept(anchors, text, (at for at in ends if outline.may_end_at(at, whole)), spacing)
+                unsplit = len(text) if kind is SENTENCE else 2 * spacing
+                _accept(anchors, text, (at for at in ends if outline.may_end_at(at, unsplit)), spacing)
         kept = [at for at in anchors[1:-1] if at <= settled]
         yield from kept
         start = end if stop == end else max([settled - 2 * spacing, *kept])

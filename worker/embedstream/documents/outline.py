@@ -87,10 +87,10 @@ class Outline:
         first, last = (bisect_left(self.sections, at, key=_START) for at in (start, end))
         return [section.start for section in self.sections[first:last]]
 
-    def may_end_at(self, at: int, whole: int) -> bool:
-        """Returns whether a chunk may end here, if each span of up to `whole` characters must stay whole."""
+    def may_end_at(self, at: int, max_unsplit: int) -> bool:
+        """Returns whether a chunk may end at `at`. No span of up to `max_unsplit` characters is split."""
         span = self._span_cut_at(at)
-        return span is None or (span.end - span.body > whole and at > span.body + whole // 4)
+        return span is None or (span.end - span.body > max_unsplit and at > span.body + max_unsplit // 4)
 
     def _starts_a_span(self, at: int) -> bool:
         index = bisect_left(self.spans, at, key=_START)

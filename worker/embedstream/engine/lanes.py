@@ -11,7 +11,8 @@ but not for another caller's backlog.
 
 An urgent caller, such as the server under `up`, does not take turns with the others. Urgent callers have a
 tokenizer thread of their own, and get the next free lane. A flood of urgent work must not starve the other
-callers, so they get one batch whenever the urgent callers have run `URGENT_BATCHES` batches' worth of tokens.
+callers. So each time the urgent callers have run as many tokens as `URGENT_BATCHES` full batches hold, one
+of the other callers gets a lane for one batch.
 On a CPU, a forward pass of a large model can take seconds. So if the backend allows it, a spare lane runs
 urgent batches while all the other lanes are busy, and the operating system shares the cores among the lanes.
 

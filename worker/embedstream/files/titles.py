@@ -17,7 +17,7 @@ _MAX_TITLE_SOURCE = 2000  # how many characters we parse of a title, which may h
 # We render only the start of a Markdown file, and try a longer start if the shorter one has no heading.
 _MARKDOWN_STARTS = (512, 16_384)
 # Matches the title's line and its continuation lines. We parse only those, since other keys may be invalid.
-_TITLE_ENTRY = re.compile(r"^title ?([:=])(.*+(?:\n++[ \t].*+)*+)", re.M | re.I)
+_TITLE_ENTRY = re.compile(r"^title ?([:=])(.*+(?>\n++[ \t].*+)*+)", re.M | re.I)
 # Matches a title or a heading, or a part of the page to pass over. Each match consumes what it has scanned,
 # so the time is linear.
 _TITLE_ELEMENT = re.compile(

@@ -45,7 +45,7 @@ _LOADING, _WAITING = "loading the model", "waiting for the store"
 _NOT_YET = (StoreUnavailable, CollectionNotCreated)
 
 
-class Follower:
+class ModelFollower:
     def __init__(
         self,
         settings: ReaderSettings,
@@ -57,8 +57,8 @@ class Follower:
         self.previous: Pair | None = None  # the pair that was replaced, while requests still use it
         self.not_ready: str | None = _LOADING
         self._settings, self._on_readiness, self._on_first_model = settings, on_readiness, on_first_model
-        self._named = Searches(settings.store) if self.has_store else None  # uses the name as it was given
-        self._found = self._named  # uses the collection that the name stood for when we last looked
+        self._by_name = Searches(settings.store) if self.has_store else None  # uses the name as it was given
+        self._by_target = self._by_name  # uses the collection that the name stood for when we last looked
         self._owns_model = True
         self._prompt_was_missing = False
 
@@ -68,7 +68,7 @@ class Follower:
         If `shared` is given, we use that model for good.
         """
         settings, self._owns_model = self._settings, shared is None
-        if self._named and not shared:
+        if self._by_name and not shared:
             try:
                 if self._awaits_manifest(target := await self._find()):
                     await asyncio.sleep(MANIFEST_SECONDS)
@@ -82,12 +82,12 @@ class Follower:
                     self._wait_for_store(error)
                     return
         queries = shared or Queries(await in_thread(lambda: load_engine(settings.model)))
-        pair = Pair(settings.model, queries, self._named, settings.metadata_field)
+        pair = Pair(settings.model, queries, self._by_name, settings.metadata_field)
         await self._check(pair, tolerated=_NOT_YET)
         self._use(pair)
 
     async def run(self) -> None:
-        await all_of([self._watch(), *([self._follow()] if self._named and self._owns_model else [])])
+        await all_of([self._watch(), *([self._follow()] if self._by_name and self._owns_model else [])])
 
     async def _watch(self) -> None:
         while True:
@@ -125,7 +125,7 @@ class Follower:
             except (StoreError, SettingsError) as error:
                 if not self.pair:
                     self._wait_for_store(error)
-                elif self._found is not self.pair.searches and time.monotonic() >= next_attempt:
+                elif self._by_target is not self.pair.searches and time.monotonic() >= next_attempt:
                     last_seen, next_attempt = None, time.monotonic() + backoff.next_delay()
                     self._report_failure(error)
                 continue
@@ -152,23 +152,27 @@ class Follower:
         return True
 
     async def _find(self) -> Target:
-        assert self._named
-        assert self._found
-        collection = await self._named.alias_target() or self.name
-        if collection != self._found.collection:
-            unused, in_use = self._found, self.pair and self.pair.searches
-            known = (each for each in (self._named, in_use) if each and each.collection == collection)
-            self._found = next(known, None) or Searches(replace(self._settings.store, collection=collection))
-            if unused not in (self._named, in_use):
+        assert self._by_name
+        assert self._by_target
+        collection = await self._by_name.alias_target() or self.name
+        if collection != self._by_target.collection:
+            unused, in_use = self._by_target, self.pair and self.pair.searches
+            known = (each for each in (self._by_name, in_use) if each and each.collection == collection)
+            self._by_target = next(known, None) or Searches(
+                replace(self._settings.store, collection=collection)
+            )
+            if unused not in (self._by_name, in_use):
                 await unused.close()
-        return Target(self._settings, collection, self._found.store_name, await self._found.checkpoint())
+        return Target(
+            self._settings, collection, self._by_target.store_name, await self._by_target.checkpoint()
+        )
 
     async def _switch(self, target: Target) -> None:
         """Makes the current pair the right one for `target`, unless it is that already."""
         current, model = self.pair, target.model()
         if current and _can_keep_model(current, target, model):
             queries = current.queries
-            wanted = (self._found, target.metadata_fields, model.query_prompt)
+            wanted = (self._by_target, target.metadata_fields, model.query_prompt)
             if (current.searches, current.metadata_fields, current.model.query_prompt) == wanted:
                 return
             check_checkpoint(target.checkpoint, target.store_name, queries.info)
@@ -185,14 +189,15 @@ class Follower:
     async def _load(self, target: Target, model: ModelSettings) -> Queries:
         engine = await in_thread(lambda: target.load(model, load_engine))
         check_checkpoint(target.checkpoint, target.store_name, engine.info)
-        # Loading can take minutes. If the alias has moved meanwhile, that collection may not be kept current.
+        # Loading can take minutes. If the alias has moved away from `target` meanwhile, its collection might
+        # no longer get updates, so we must not switch to it.
         if self.pair and _identity(await self._find())[:2] != _identity(target)[:2]:
             raise StoreUnavailable(f"{self.name} changed again while the model was loading.")
         return Queries(engine)
 
     def _pair_for(self, target: Target, model: ModelSettings, queries: Queries) -> Pair:
         lacks_prompt = target.lacks_prompt(queries.info)
-        pair = Pair(model, queries, self._found, target.metadata_fields, target.is_alias, lacks_prompt)
+        pair = Pair(model, queries, self._by_target, target.metadata_fields, target.is_alias, lacks_prompt)
         pair.query_prompt.follow(target.manifest)
         self._report_ready(pair)
         return pair
@@ -221,7 +226,7 @@ class Follower:
         self.previous = None
         if has_own_model:
             await free_memory(includes_frozen=True)
-        if searches and searches not in (self._named, self.pair.searches):
+        if searches and searches not in (self._by_name, self.pair.searches):
             await searches.close()
 
     def _report_failure(self, error: BaseException) -> None:

@@ -14,7 +14,7 @@ from starlette.responses import Response
 from embedstream.engine.jobs import Embedding, EngineInfo
 from embedstream.errors import SettingsError, StoreError
 from embedstream.messages.encode import pack
-from embedstream.server.follower import Follower
+from embedstream.server.follower import ModelFollower
 from embedstream.server.pair import Pair
 from embedstream.server.requests import MAX_TEXTS, EmbedRequest, RequestError, SearchRequest, read_search
 from embedstream.stores.base import Hit, ResultTooLarge
@@ -24,7 +24,7 @@ _FINGERPRINT_HEADER = "x-embedstream-fingerprint"
 
 
 class Routes:
-    def __init__(self, followers: Sequence[Follower], *, truncates: bool, max_requests: int) -> None:
+    def __init__(self, followers: Sequence[ModelFollower], *, truncates: bool, max_requests: int) -> None:
         """The routes other than /search use the model of the first follower."""
         self._first = followers[0]
         self._collections = {each.name: each for each in followers if each.has_store}
@@ -47,7 +47,7 @@ class Routes:
             "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
         }
         return _reply(
-            info, orjson.dumps(reply | _identity(info), option=orjson.OPT_SERIALIZE_NUMPY), embeddings
+            info, orjson.dumps(reply | _model_fields(info), option=orjson.OPT_SERIALIZE_NUMPY), embeddings
         )
 
     async def tei(self, http: Request, request: EmbedRequest) -> Response:
@@ -76,7 +76,7 @@ class Routes:
             pair.query_prompt.follow(pair.searches.manifest)
             return reply if pair.query_prompt.current == used else await self._search(pair, http, request)
 
-    def _follower_of(self, collection: str | None) -> Follower:
+    def _follower_of(self, collection: str | None) -> ModelFollower:
         if collection is None and len(self._collections) == 1:
             return self._first
         if collection not in self._collections:
@@ -92,7 +92,7 @@ class Routes:
         ]
 
         def serialize(hits: list[Hit]) -> bytes:
-            return pack({"results": [hit._asdict() for hit in hits]} | _identity(info), "json")
+            return pack({"results": [hit._asdict() for hit in hits]} | _model_fields(info), "json")
 
         try:
             body = await pair.searches.search(info, query.vector, request.top, where, serialize)
@@ -113,7 +113,7 @@ class Routes:
         return _reply(info, orjson.dumps(self._openai_model(info)))
 
     def _openai_model(self, info: EngineInfo) -> dict[str, Any]:
-        name = _identity(info)["model"]
+        name = _model_fields(info)["model"]
         return {"id": name, "object": "model", "created": self._started_at, "owned_by": "embedstream"}
 
     def info(self) -> Response:
@@ -124,7 +124,7 @@ class Routes:
             "+".join(pair.queries.pooling_modes).replace("lasttoken", "last_token"),
         )
         reply = {
-            "model_id": _identity(info)["model"],
+            "model_id": _model_fields(info)["model"],
             "model_dtype": info.dtype,
             "model_type": {"embedding": {"pooling": pooling}},
             "max_concurrent_requests": self._max_requests,
@@ -162,7 +162,7 @@ class Routes:
         return embeddings
 
 
-def _pair_of(follower: Follower) -> Pair:
+def _pair_of(follower: ModelFollower) -> Pair:
     if follower.pair is None:
         raise RequestError(503, f"The server has no model yet: it is {follower.not_ready}.")
     return follower.pair
@@ -173,14 +173,15 @@ def _refuse_other_model(pair: Pair, name: str | None) -> None:
 
     OpenAI's clients must send some name, so only a hub id or a path counts as asking for a model.
     """
-    if pair.is_alias and name and "/" in name and name != (ours := _identity(pair.queries.info)["model"]):
+    if pair.is_alias and name and "/" in name and name != (ours := _model_fields(pair.queries.info)["model"]):
         raise RequestError(
             409,
-            f"This server follows an alias, whose model is now {ours}. To accept any model, name the alias.",
+            f"This server follows an alias, whose model is now {ours}. To accept any model, give the "
+            "alias's name in the field `model`.",
         )
 
 
-def _identity(info: EngineInfo) -> dict[str, str]:
+def _model_fields(info: EngineInfo) -> dict[str, str]:
     name = info.model.encode(errors="replace").decode()  # a folder's name need not be UTF-8
     return {"model": name, "fingerprint": info.fingerprint}
 

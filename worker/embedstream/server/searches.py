@@ -32,7 +32,9 @@ class Searches:
     def __init__(self, settings: StoreSettings) -> None:
         self.collection = settings.collection
         self.manifest: Manifest | None = None  # the collection's manifest, as last read
-        self._is_plain = False  # whether we have seen a collection, and not an alias, under this name
+        self._is_known_collection = (
+            False  # whether we have seen a collection, and not an alias, under this name
+        )
         # A qdrant:/// URL names a local folder, which only one client can open at a time. So all calls share
         # a single connection.
         self._is_folder = settings.store.startswith("qdrant:///")
@@ -50,7 +52,8 @@ class Searches:
     def _alias_target(self, store: Store) -> str | None:
         target = self._target_in_folder or store.alias_target()
         if target and self._is_folder:
-            # The target's own connection needs the folder. While that is open, no one can move the alias.
+            # We close this connection, because the target's own connection needs the folder. No one can move
+            # the alias while we hold the folder open, so we can remember the target.
             self._target_in_folder = target
             store.close()
         return target
@@ -64,10 +67,10 @@ class Searches:
 
     def _check_model(self, store: Store, model: EngineInfo) -> None:
         # We never search through an alias, since it could move between this check and the search.
-        if not self._is_plain and self._alias_target(store):
+        if not self._is_known_collection and self._alias_target(store):
             raise StoreUnavailable(f"The server has yet to load the model for the alias {self.collection}.")
         checkpoint = require_checkpoint(store)
-        self._is_plain = True
+        self._is_known_collection = True
         self.manifest = check_checkpoint(checkpoint, store.name, model)
 
     async def close(self) -> None:

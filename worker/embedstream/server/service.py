@@ -19,7 +19,7 @@ from embedstream.lifecycle import Lifecycle
 from embedstream.server.access import Access
 from embedstream.server.admission import Admission
 from embedstream.server.app import App
-from embedstream.server.follower import CHECK_SECONDS, Follower
+from embedstream.server.follower import CHECK_SECONDS, ModelFollower
 from embedstream.server.queries import Queries
 from embedstream.server.routes import Routes
 from embedstream.telemetry.health import Health
@@ -77,7 +77,7 @@ async def serve(
 
 def _followers(
     settings: ServerSettings, streams: Sequence[ReaderSettings], lifecycle: Lifecycle
-) -> list[Follower]:
+) -> list[ModelFollower]:
     """Returns a follower for each collection. If no stream has a store, one follower holds only the model."""
     by_name: dict[str, ReaderSettings] = {}
     for stream in [each for each in streams if each.store.store] or streams[:1]:
@@ -95,7 +95,7 @@ def _followers(
             gc.freeze()
             _log_started(settings, info)
 
-    followers = [Follower(stream, update_readiness, on_first_model) for stream in by_name.values()]
+    followers = [ModelFollower(stream, update_readiness, on_first_model) for stream in by_name.values()]
     update_readiness()
     return followers
 
@@ -108,7 +108,7 @@ def _access_for(listener: socket.socket, settings: ServerSettings) -> Access:
 
 
 async def _run(
-    followers: list[Follower], lifecycle: Lifecycle, engine: Awaitable[Engine[Any]] | None
+    followers: list[ModelFollower], lifecycle: Lifecycle, engine: Awaitable[Engine[Any]] | None
 ) -> None:
     shared = Queries(await engine) if engine else None
     await all_of(follower.start(shared) for follower in followers)
@@ -125,7 +125,7 @@ def _log_started(settings: ServerSettings, info: EngineInfo) -> None:
     )
 
 
-async def _watch_models(followers: list[Follower], lifecycle: Lifecycle) -> None:
+async def _watch_models(followers: list[ModelFollower], lifecycle: Lifecycle) -> None:
     """If an engine stops, raises the engine's error. While a forward pass hangs, makes /healthz fail."""
 
     def check() -> None:

@@ -1,4 +1,4 @@
-"""Has the store build its vector index once a first fill is over (see backlog.py), while the sink goes on."""
+"""Builds the vector index once a first fill is over (see first_fill.py), while the sink goes on."""
 
 import asyncio
 import logging
@@ -9,7 +9,7 @@ from functools import partial
 from embedstream.brokers.feed import Feed, Position
 from embedstream.errors import StoreError
 from embedstream.retry import ExponentialBackoff
-from embedstream.sink.backlog import Backlog
+from embedstream.sink.first_fill import FirstFill
 from embedstream.stores.base import IndexState, Store, StoreUnavailable
 from embedstream.telemetry import metrics
 from embedstream.waiting import Signal, in_thread
@@ -26,7 +26,10 @@ BURST_ROWS, BURST_SECONDS = 1000, 10.0
 
 
 class Indexer:
-    """The follower reports the index's state and its own pages. `run` works beside the follower."""
+    """Decides when to build the vector index. `run` runs concurrently with the follower.
+
+    The follower tells this class the index's state, and about each page that the follower writes.
+    """
 
     def __init__(
         self,
@@ -37,9 +40,9 @@ class Indexer:
     ) -> None:
         self.state = IndexState.READY
         self._feed, self._store, self._has_reached, self._is_standby = feed, store, has_reached, is_standby
-        self._dimensions = self._reports = self._burst_rows = 0
+        self._dimensions = self._times_missing = self._burst_rows = 0
         self._burst_start = time.monotonic()
-        self._backlog = Backlog(time.monotonic())
+        self._fill = FirstFill(time.monotonic())
         self._changed = Signal()
         self._is_urgent = self.is_building = False
         self._failure: StoreError | None = None
@@ -51,7 +54,7 @@ class Indexer:
             return None
         return "building the index" if self.is_building else "building the index after the backlog"
 
-    def finish(self) -> bool:
+    def build_now(self) -> bool:
         """Asks for the index at once, and returns whether it exists. Raises the error of a failed build."""
         self._is_urgent = True
         if self._failure:
@@ -60,9 +63,9 @@ class Indexer:
 
     def note_state(self, state: IndexState, dimensions: int) -> None:
         if self.state is IndexState.READY:
-            self._backlog = Backlog(time.monotonic())
+            self._fill = FirstFill(time.monotonic())
         self.state, self._dimensions = state, dimensions
-        self._reports += state is IndexState.MISSING
+        self._times_missing += state is IndexState.MISSING
         self._changed.notify()
 
     def note_page(self, new_rows: int, delay_seconds: float, is_empty: bool) -> int | None:
@@ -70,7 +73,7 @@ class Indexer:
 
         If a first fill may be starting, returns the `max_rows` with which to call `Store.defer_index`.
         """
-        self._backlog.note_page(now := time.monotonic(), new_rows, delay_seconds)
+        self._fill.note_page(now := time.monotonic(), new_rows, delay_seconds)
         if now - self._burst_start > BURST_SECONDS or self.state is not IndexState.READY:
             self._burst_start, self._burst_rows = now, 0
         written, self._burst_rows = self._burst_rows, self._burst_rows + new_rows
@@ -99,15 +102,15 @@ class Indexer:
                 is_caught_up, previous, end = self._has_reached(end), end, await self._feed.end()
                 read_at = time.monotonic()
                 if end.positions != previous.positions:
-                    self._backlog.note_growth(read_at)
-            if self._backlog.is_over(read_at, is_caught_up or self._has_reached(end), self._is_standby()):
+                    self._fill.note_growth(read_at)
+            if self._fill.is_over(read_at, is_caught_up or self._has_reached(end), self._is_standby()):
                 return
             await asyncio.sleep(TICK_SECONDS)
 
     async def _build(self) -> None:
         started, backoff = time.monotonic(), ExponentialBackoff(_FIRST_DELAY_SECONDS, _MAX_DELAY_SECONDS)
         while self.state is not IndexState.READY:
-            reports = self._reports
+            times_missing = self._times_missing
             try:
                 state = await in_thread(partial(self._store.build_index, self._dimensions))
             except StoreUnavailable as error:
@@ -117,6 +120,8 @@ class Indexer:
                 continue
             if state is not IndexState.READY:
                 await asyncio.sleep(POLL_SECONDS)
-            elif reports == self._reports:  # Otherwise the collection may have been replaced meanwhile.
+            elif (
+                times_missing == self._times_missing
+            ):  # Otherwise the collection may have been replaced meanwhile.
                 self.state = state
                 log.info("Finished with the index after %.1f s.", time.monotonic() - started)

@@ -5,7 +5,10 @@ from typing import NamedTuple
 from embedstream.messages.manifest import BACKFILL_NEEDS_INPUT
 
 # With --skip-unchanged, a worker would publish nothing for a document that is sent again as it was.
-WITHOUT_SKIPPING = "(if the workers run with --skip-unchanged, first replace it with --track-documents)"
+WITHOUT_SKIPPING = (
+    "(if the workers run with --skip-unchanged, first replace it with --track-documents; give `up` "
+    "--no-skip-unchanged)"
+)
 BACKFILL = (
     "Backfill to a new --output and --collection, with a new --group if you set one. " + BACKFILL_NEEDS_INPUT
 )

@@ -98,7 +98,7 @@ class Sink:
         self._must_catch_up.set()
 
     def finish(self) -> None:
-        """Like `drain`, but does not wait for a broker or store that is away, another sink or the index."""
+        """Like `drain`, but does not wait for the index, another sink, or an unreachable broker or store."""
         self._must_catch_up.set()
         self._is_finishing = True
 
@@ -189,6 +189,6 @@ class Sink:
             has_drained = self._stop_at is not None and follower.has_reached(self._stop_at)
             if not (has_drained and follower.has_copied_manifest):
                 return False
-            return self._is_finishing or follower.indexer.finish()
+            return self._is_finishing or follower.indexer.build_now()
 
         await self.lifecycle.monitor(TICK_SECONDS, check, lambda: self._progress.report(self._lag))

@@ -1,4 +1,6 @@
-"""Decides which model embeds the queries for a collection: the reader's own, or the one that it records.
+"""Decides which model embeds a collection's queries: the reader's own, or the one the collection records.
+
+The reader is `embedstream search` or the server.
 
 | --collection | --model   | The model settings                                           |
 |--------------|-----------|--------------------------------------------------------------|
@@ -97,7 +99,7 @@ class Target:
         return replace(given, **values)
 
     def lacks_prompt(self, info: EngineInfo) -> bool:
-        """Whether the loaded model has the wrong prompt for documents, since the right one was too long."""
+        """Whether the loaded model lacks the documents' prompt, because the prompt was too long to record."""
         is_chosen = self.reader.model.prompt is not None or self.reader.model.prompt_name is not None
         if not (self.uses_record and self.manifest) or (is_chosen and not self.is_alias):
             return False

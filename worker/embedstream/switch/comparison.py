@@ -53,7 +53,7 @@ class Comparison:
         self._add_suspects(self._new, self._present, Finding.NOT_DELETED)
         self._show_progress("comparing documents")
         await self._look_at_present()
-        behind = None if new_is_behind else await self._new.catch_up()
+        behind = None if new_is_behind else await self._new.why_still_behind()
         await self._look_at_new()
         if not (new_is_behind or behind):
             behind = await self._confirm_suspects()
@@ -71,7 +71,7 @@ class Comparison:
     async def _confirm_suspects(self) -> str | None:
         if self._spill.count("findings") and await self._wait_for_present():
             await self._look_at_present()
-            if behind := await self._new.catch_up():
+            if behind := await self._new.why_still_behind():
                 return behind
             await self._look_at_new()
             if self._spill.count("findings") and await self._wait_for_present():
@@ -84,7 +84,7 @@ class Comparison:
         return None
 
     async def _wait_for_present(self) -> bool:
-        self.present_is_behind = self.present_is_behind or bool(await self._present.catch_up())
+        self.present_is_behind = self.present_is_behind or bool(await self._present.why_still_behind())
         return not self.present_is_behind
 
     async def _look_at_present(self, *, drop_changed: bool = False) -> None:

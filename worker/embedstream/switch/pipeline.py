@@ -41,7 +41,7 @@ class Request:
     # Returns the stream settings and the decoder of an output's workers, given the output and its manifest.
     describe_worker: Callable[[str, Manifest | None], tuple[StreamSettings, CommandDecoder]]
     allow_incomplete: bool
-    wait_seconds: float  # how long `Pipeline.catch_up` waits for the workers, and then for the sink
+    wait_seconds: float  # how long `Pipeline.why_still_behind` waits for the workers, and then for the sink
 
 
 class DocumentState(NamedTuple):
@@ -80,7 +80,7 @@ class Pipeline:
     async def states(self, ids: Sequence[str]) -> dict[str, DocumentState]:
         return await self._client.call(self._read_states, ids)
 
-    async def catch_up(self) -> str | None:
+    async def why_still_behind(self) -> str | None:
         """Waits until the collection reflects every message that is in the input now.
 
         Later messages do not count, so the wait also ends under a steady stream of edits. Returns None on

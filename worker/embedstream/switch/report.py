@@ -33,7 +33,7 @@ def findings(present: Pipeline, new: Pipeline, *, new_is_behind: bool, present_i
         more = [f"and {count - len(ids):,} more"] if count > len(ids) else []
         cure = _cure(finding, present, new, new_is_behind)
         if present_is_behind and finding is not Finding.DEAD_LETTER:
-            cure += f" Some may be right, because {present.name} is itself behind."
+            cure += f" Some of these differences may be harmless, because {present.name} is itself behind."
         lines += [f"{new.name} {heading}", *(f"  {each}" for each in ids + more), cure]
     return lines
 

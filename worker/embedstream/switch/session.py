@@ -71,7 +71,7 @@ class Switch:
     async def _find_problems(self, previous: str | None, new: Pipeline) -> list[str]:
         await new.connect(self._stack)
         self._show_progress(f"waiting for {new.name}")
-        behind = await new.why_sink_cannot_go_on() or await new.catch_up()
+        behind = await new.why_sink_cannot_go_on() or await new.why_still_behind()
         lines = []
         if previous is not None and (present := await self._present(previous)):
             comparison = Comparison(present, new, self._show_progress)

@@ -56,7 +56,7 @@ class Failure(NamedTuple):
         """
         if source in (self.first_source, self.source):
             # A worker that tracks documents may publish a delete together with the dead letter, even if it
-            # knows of no version to withdraw. So only a replay can have succeeded as a delete.
+            # knows of no version to withdraw. So a delete shows a success only if the message was replayed.
             return not deleted or (self.replayed and not self.withdrawn)
         return supersedes(version_at(source, timestamp_ms), self.version)
 

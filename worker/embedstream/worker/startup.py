@@ -162,8 +162,8 @@ def check_output(settings: Settings, model: EngineInfo, output: OutputState) -> 
     ours = with_record(_with_history(ours, output), _model_record(settings, model))
     if not ours.model_record:
         warnings.append(
-            "The names, paths and prompts are too long for the manifest to record the model as well. So "
-            "`search` and `serve` need this worker's model settings."
+            "The output's manifest has no room to record the model, because this worker's names, paths and "
+            "prompts are too long. So `search` and `serve` need this worker's model settings."
         )
     if output.history.output_is_new and (output.history.removed or output.history.was_deleted):
         warnings.append(_lost_start_warning(ours, output.history))

@@ -82,13 +82,15 @@ def compute_reference(
     import torch
     import transformers
 
-    from embedstream.backends.families.widening import load_widening
+    from embedstream.backends.families.widening import load_with_narrow_weights
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     attention = "eager" if max(map(len, texts)) <= _MAX_EAGER_TOKENS else "sdpa"
     load = partial(transformers.AutoModel.from_pretrained, folder, trust_remote_code=False, weights_only=True)
-    module = load_widening(partial(load, dtype=torch.float32, attn_implementation=attention), matmul_type)
+    module = load_with_narrow_weights(
+        partial(load, dtype=torch.float32, attn_implementation=attention), matmul_type
+    )
     module.config.use_cache = False
     with torch.no_grad():
         states = [module.eval()(torch.tensor([ids]), return_dict=True)[0][0] for ids in texts]

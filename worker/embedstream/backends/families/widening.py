@@ -20,7 +20,7 @@ class _ToFloat32(nn.Module):
         return weight.float()
 
 
-def load_widening(load_in_float32: Callable[[], Any], stored_type: str | None) -> Any:
+def load_with_narrow_weights(load_in_float32: Callable[[], Any], stored_type: str | None) -> Any:
     """`stored_type` is safetensors' name for the type of every matmul's weights, or None if they differ."""
     if not (narrow := _NARROW_TYPES.get(stored_type or "")):
         return load_in_float32()

@@ -26,7 +26,7 @@ _SKIP_BYTES = 1 << 20  # the size of a fetch that gets past markers and aborted 
 class KafkaBacklog:
     def __init__(self, cluster: client.Cluster, output: str) -> None:
         self._cluster, self._output = cluster, output
-        # Kafka logs each denied request, so we try only once to read such a topic.
+        # The topics that we may not read. Kafka logs each denied request, so we do not try them again.
         self._unreadable: set[str] = set()
         self._forwarded: dict[str, ForwardedBacklog] = {}  # by group
 

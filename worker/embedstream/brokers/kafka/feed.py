@@ -277,7 +277,7 @@ def heartbeat_time(commit: client.Commit) -> int:
 
 
 async def sink_groups(cluster: client.Cluster, output: str) -> list[client.Group]:
-    """Returns the groups that this user may describe, of the sinks of this output and of other outputs."""
+    """Returns every sink's group that this user may describe, even if the sink reads another output."""
     groups = await cluster.retry(client.Group(cluster, "", output).others)
     return [each for each in groups if each.name.startswith(SINK_GROUP_PREFIX)][:_MAX_GROUPS]
 

@@ -1,10 +1,10 @@
 """Keeps a cache outside memory from ever holding up the worker for long, or stopping it.
 
-Only one background thread calls the store. A caller that looks up entries waits for that thread up to a
+Only one background thread calls the storage. A caller that looks up entries waits for that thread up to a
 deadline, so even a disk that hangs costs a bounded time. A caller that adds entries never waits.
 
-After a failure, a circuit breaker keeps us away from the store for a delay that doubles each time. Reads and
-writes have separate breakers, since a store that is full can still be read.
+After a failure, a circuit breaker keeps us away from the storage for a delay that doubles each time. Reads
+and writes have separate breakers, since a storage that is full can still be read.
 """
 
 import contextlib
@@ -25,17 +25,17 @@ log = logging.getLogger(__name__)
 
 EXPIRY_SECONDS = 30 * 24 * 3600
 LOOKUP_TIMEOUT = 1.0
-# A store that answers just within the timeout would slow the worker for ever. So this many slow lookups in a
-# row count as a failure.
+# A storage that answers just within the timeout would slow the worker for ever. So this many slow lookups
+# in a row count as a failure.
 SLOW_SECONDS, MAX_SLOW_LOOKUPS = 0.1, 8
 FIRST_PAUSE_SECONDS, MAX_PAUSE_SECONDS = 1.0, 60.0
 WRITE_SECONDS = 0.25  # New entries are gathered for this long, and are written together.
-TRIM_SECONDS = 30.0  # An idle worker trims the store this often.
+TRIM_SECONDS = 30.0  # An idle worker trims the storage this often.
 MAX_UNWRITTEN_BYTES = 8 << 20  # Beyond this, new entries stay only in memory.
 CLOSE_SECONDS = 2.0
 
 
-class Store(Protocol):
+class Storage(Protocol):
     """A place for entries outside memory. Any method may block, or raise any exception."""
 
     name: str  # safe to show
@@ -47,7 +47,7 @@ class Store(Protocol):
         """Adds the entries, if there are any. Removes expired entries, and the oldest beyond the limit."""
 
     def check(self) -> None:
-        """Raises an exception if the store cannot be used. Changes nothing."""
+        """Raises an exception if the storage cannot be used. Changes nothing."""
 
     def close(self) -> None: ...
 
@@ -75,10 +75,10 @@ class _CircuitBreaker:
 
 
 class ExternalCache:
-    def __init__(self, store: Store) -> None:
-        self._store = store
-        self._reads = _CircuitBreaker(f"read the vector cache at {store.name}")
-        self._writes = _CircuitBreaker(f"write to the vector cache at {store.name}")
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+        self._reads = _CircuitBreaker(f"read the vector cache at {storage.name}")
+        self._writes = _CircuitBreaker(f"write to the vector cache at {storage.name}")
         self._slow_lookups = 0
         # None tells the thread to stop.
         self._lookups = queue.SimpleQueue[tuple[Sequence[bytes], Future[Entries]] | None]()
@@ -118,7 +118,7 @@ class ExternalCache:
 
     def _run(self) -> None:
         written_at = time.monotonic()
-        with contextlib.closing(self._store):
+        with contextlib.closing(self._storage):
             while self._answer_lookup():
                 if time.monotonic() - written_at >= (WRITE_SECONDS if self._unwritten else TRIM_SECONDS):
                     self._write()
@@ -137,7 +137,7 @@ class ExternalCache:
         keys, answer = lookup
         if answer.set_running_or_notify_cancel():
             try:
-                answer.set_result(self._store.get(keys))
+                answer.set_result(self._storage.get(keys))
             except Exception as error:
                 answer.set_exception(error)
         return True
@@ -148,7 +148,7 @@ class ExternalCache:
         with self._lock:
             entries, self._unwritten, self._unwritten_bytes = self._unwritten, {}, 0
         try:
-            self._store.put(entries)
+            self._storage.put(entries)
         except Exception as error:
             self._writes.failed(describe(error))
         else:

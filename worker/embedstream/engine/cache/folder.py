@@ -35,7 +35,7 @@ CREATE INDEX IF NOT EXISTS entries_by_age ON entries (written);
 """
 
 
-class FolderStore:
+class FolderStorage:
     def __init__(self, folder: str, max_bytes: int) -> None:
         self._folder = Path(os.path.abspath(os.path.expanduser(folder)), f"vectors-{os.getuid()}")
         self._path = self._folder / "cache-1.sqlite"

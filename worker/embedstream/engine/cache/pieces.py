@@ -26,7 +26,7 @@ class PieceCache:
         self._running: dict[bytes, list[Piece]] = {}  # for each key in a forward pass, the pieces that wait
 
     def look_up(self, pieces: Sequence[Piece]) -> Results:
-        """Gives the pieces their keys, and returns the hits. This call may wait for the external store."""
+        """Gives the pieces their keys, and returns the hits. This call may wait for the external storage."""
         for piece in pieces:
             if not piece.job.is_query:
                 piece.key = key_of(self._namespace, piece.tokens)

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 
 from embedstream.config.parts import CacheSettings
 from embedstream.engine.cache.entries import Entries, pack_entry, unpack_entries
-from embedstream.engine.cache.external import ExternalCache, Store, describe
+from embedstream.engine.cache.external import ExternalCache, Storage, describe
 from embedstream.engine.jobs import Vectors
 from embedstream.retry import WarningLimiter
 from embedstream.telemetry import metrics
@@ -19,37 +19,39 @@ MEMORY_BYTES, EXTERNAL_BYTES = 64 << 20, 512 << 20  # the defaults of --vector-c
 _ENTRY_OVERHEAD = 220  # the key, two bytes objects, and a slot in an OrderedDict
 
 
-def _make_store(settings: CacheSettings) -> Store | None:
-    """Returns the external store that the settings name, if any. This function does no I/O."""
+def _make_storage(settings: CacheSettings) -> Storage | None:
+    """Returns the external storage that the settings name, if any. This function does no I/O."""
     max_bytes = settings.vector_cache_bytes or EXTERNAL_BYTES
     if settings.vector_cache_kind == "redis":
-        from embedstream.engine.cache.redis_store import RedisStore
+        from embedstream.engine.cache.redis import RedisStorage
 
-        return RedisStore(settings.vector_cache, max_bytes)
+        return RedisStorage(settings.vector_cache, max_bytes)
     if settings.vector_cache_kind == "folder":
-        from embedstream.engine.cache.folder import FolderStore
+        from embedstream.engine.cache.folder import FolderStorage
 
-        return FolderStore(settings.vector_cache, max_bytes)
+        return FolderStorage(settings.vector_cache, max_bytes)
     return None
 
 
 def open_cache(settings: CacheSettings) -> "VectorCache":
-    store, limit = _make_store(settings), settings.vector_cache_bytes or MEMORY_BYTES
-    return VectorCache(min(limit, MEMORY_BYTES), ExternalCache(store)) if store else VectorCache(limit)
+    storage, limit = _make_storage(settings), settings.vector_cache_bytes or MEMORY_BYTES
+    return VectorCache(min(limit, MEMORY_BYTES), ExternalCache(storage)) if storage else VectorCache(limit)
 
 
 def check_cache(settings: CacheSettings) -> tuple[bool, str]:
     """Returns whether the cache can be used, and a line about it. Raises SettingsError for a bad URL."""
-    store = _make_store(settings)
-    size = f"up to {(settings.vector_cache_bytes or (EXTERNAL_BYTES if store else MEMORY_BYTES)) >> 20:,} MiB"
-    if not store:
+    storage = _make_storage(settings)
+    size = (
+        f"up to {(settings.vector_cache_bytes or (EXTERNAL_BYTES if storage else MEMORY_BYTES)) >> 20:,} MiB"
+    )
+    if not storage:
         return True, f"{size} in memory"
     try:
-        with contextlib.closing(store):
-            store.check()
+        with contextlib.closing(storage):
+            storage.check()
     except Exception as error:
-        return False, f"Cannot use {store.name}: {describe(error)}.\nA worker would cache only in memory."
-    return True, f"{size} at {store.name}"
+        return False, f"Cannot use {storage.name}: {describe(error)}.\nA worker would cache only in memory."
+    return True, f"{size} at {storage.name}"
 
 
 class VectorCache:
@@ -77,14 +79,14 @@ class VectorCache:
         return vectors
 
     def put(self, vectors: Mapping[bytes, Vectors]) -> None:
-        """Never waits for the external store."""
+        """Never waits for the external storage."""
         entries = {key: pack_entry(key, vector) for key, vector in vectors.items()}
         self._remember(entries)
         if self.external:
             self.external.put(entries)
 
     def close(self) -> None:
-        """Waits a bounded time for the last entries to reach the external store."""
+        """Waits a bounded time for the last entries to reach the external storage."""
         if self.external:
             self.external.close()
 

@@ -184,7 +184,7 @@ class CheckpointTable:
         self.save(connection, checkpoint.at_start(), checksum, witnesses)
 
     def label(self, connection: Connection[Any], checkpoint: Checkpoint) -> bool:
-        """Writes the label, and keeps any comment of the user's own. Returns False to be called again later.
+        """Writes the label, and keeps the user's own comment. Returns False if the caller must retry later.
 
         Only a table's owner can set a comment, so a sink with another role leaves the table unlabeled.
         A comment also needs a lock that an index build holds, and we must not wait for the build.

@@ -50,8 +50,8 @@ SELECT FROM pg_index
 WHERE indrelid = to_regclass($1) AND indisvalid AND indpred IS NULL AND amname = 'hnsw'
     AND opcname = $2 AND pg_get_indexdef(indexrelid, 1, true) LIKE $3
 """
-# Returns whether a build on the table blocks writes, or null if there is no build. The view of progress hides
-# the table of another role's build, so we find the table by the build's lock.
+# Returns whether a build on the table blocks writes, or null if there is no build. For another role's build,
+# pg_stat_progress_create_index does not show which table is indexed, so we find that from the build's lock.
 _BUILDS = """
 SELECT bool_or(mode <> 'ShareUpdateExclusiveLock')
 FROM pg_locks JOIN pg_stat_progress_create_index USING (pid)

@@ -5,14 +5,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from embedstream.messages.records import Record
-from embedstream.sink.backlog import MAX_FILL_SECONDS, MAX_REST_SECONDS, Backlog
+from embedstream.sink.first_fill import MAX_FILL_SECONDS, MAX_REST_SECONDS, FirstFill
 from embedstream.sink.order import changes_of
 from tests.support.results import result
 
 
 def end_of_fill(rate_at, delay_at, is_caught_up=True, is_standby=False):
     """Plays a page each second while the rate is not zero, and returns the second at which the fill ends."""
-    backlog = Backlog(0)
+    backlog = FirstFill(0)
     for now in range(10_000):
         if rate_at(now):
             backlog.note_growth(now)

@@ -29,7 +29,7 @@ _ENTRIES_PER_REQUEST = 500  # so that no request blocks the server for long
 _ENTRY_OVERHEAD = 400
 
 
-class RedisStore:
+class RedisStorage:
     def __init__(self, url: str, max_bytes: int) -> None:
         self.name = split_url(url).address
         self._client: Any = client_for(url, "--vector-cache", _TIMEOUT, _TIMEOUT)

@@ -4,9 +4,10 @@ It is not enough that the sink has caught up with the output. A sink that starts
 catches up at once, while the workers still have most of the input before them. So the fill is over only when
 the sink has caught up, and one of these holds:
 
-- The output rests. A long fill must rest for longer, so that a rebalance of the workers does not end it.
-- The workers keep up with their input, which shows in results that are published soon after their input.
-  Such a stream may never rest. If it is fast, it is more likely a bulk load, and we wait for longer.
+- The output has stopped growing for a while. The longer the fill has run, the longer this pause must be, so
+  that we do not mistake a rebalance of the workers for the end of the fill.
+- The workers have no backlog: each result is published soon after its input message. Such an output may
+  never pause. If rows arrive fast, this is more likely a bulk load, and we wait for longer.
 - Only a trickle of new rows arrives. Updating the index row by row then costs little.
 
 The workers may never catch up, and old timestamps make results look late. So a fill also has a time limit.
@@ -20,7 +21,7 @@ FAST_STREAM_SECONDS = 300.0
 MAX_FILL_SECONDS = 3600.0
 
 
-class Backlog:
+class FirstFill:
     def __init__(self, now: float) -> None:
         self._started_at = self._grew_at = self._late_at = self._window_start = now
         self._window_rows = 0
