@@ -17,7 +17,7 @@ BUILDING, WAITING = (503, "building the index\n"), (503, "building the index aft
 
 def patched(change):
     """Returns a launcher for a sink that treats every table as large."""
-    imports = "from embedstream.stores.postgres import index; from embedstream.sink import backlog"
+    imports = "from embedstream.stores.postgres import index; from embedstream.sink import first_fill"
     run = "from embedstream.cli.main import main; main()"
     return sys.executable, "-c", f"{imports}; index.SMALL_GRAPH_KIB = 0; {change}; {run}"
 
@@ -58,7 +58,7 @@ def test_a_build_outlasts_its_sink_and_is_not_repeated(outside, database, start_
     killed = start_sink(
         database,
         metrics=True,
-        launcher=patched("backlog.MIN_REST_SECONDS = backlog.MAX_REST_SECONDS = 1e6"),
+        launcher=patched("first_fill.MIN_REST_SECONDS = first_fill.MAX_REST_SECONDS = 1e6"),
     )
     killed.until(lambda: holds(database, texts) and killed.get("/readyz") == WAITING)
     killed.until(lambda: ready_and_missing(killed) == (1, 1))
