@@ -344,7 +344,8 @@ def _edit_shares(found):
         for edit, shares in edits.items():
             # A change of metadata must send no token at all, and any token at all exceeds this target.
             target = 1e-9 if "metadata" in edit else 0.08
-            yield Figure(f"Editing {edit}, in {form}", [mean(shares), max(shares)], "{:.1%}", at_most=target)
+            title = f"{'Inserting' if 'paragraph' in edit else 'Editing'} {edit}, in {form}"
+            yield Figure(title, [mean(shares), max(shares)], "{:.1%}", at_most=target)
 
 
 def _cache_ratios(found):
