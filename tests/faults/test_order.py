@@ -49,6 +49,7 @@ def slow_workers(deployment, count, *flags):
 def test_a_delete_follows_its_insert_by_5_ms_on_two_redis_workers(deployment, processes):
     with slow_workers(deployment, 2 // processes, "--processes", processes):
         client, names = deployment.outside.client, deployment.names
+        wait_until(lambda: client.exists(names.input))  # A worker creates the stream just after it starts.
         wait_until(lambda: len(client.xinfo_consumers(names.input, names.group)) >= 2)
         deployment.send([deployment.upsert(1000)])
         for number in range(150):  # 100 deletes and 50 updates

@@ -139,6 +139,16 @@ def test_a_pending_format_1_rewind_is_applied(server, store, redone, offset):
     assert resumed(store).position == Position("o", {"0": [offset]})
 
 
+def test_the_label_learns_when_the_output_began(server, store):
+    with store.ours() as ours:
+        put(ours, result("a"))
+        before = ours.checkpoint()
+        after = replace(later(before), position=Position("o", {"0": [99]}, as_of_ms=9, began_ms=5))
+        assert ours.write(writes([result("b")]), before, after)
+    label = Checkpoint.decode(server.collections[store.collection].metadata["embedstream"], "label")
+    assert label.position == Position("o", as_of_ms=5, began_ms=5)
+
+
 def test_rows_with_neither_a_checkpoint_nor_a_label_are_refused(server, store):
     format_1_collection(server, store).metadata.clear()
     with pytest.raises(SettingsError, match="Something else has filled"):

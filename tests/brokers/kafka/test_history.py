@@ -7,7 +7,7 @@ import pytest
 from confluent_kafka.admin import ConfigResource
 
 from embedstream.brokers.kafka import monitor, partition, state_log
-from embedstream.brokers.kafka.client import Commit, Topics, partition_of
+from embedstream.brokers.kafka.client import Commit, Producer, Topics, partition_of
 from embedstream.brokers.kafka.state import decode_value
 from embedstream.brokers.kafka.state_info import INFO_KEY
 from embedstream.messages.versions import DELETE_MARKER_SECONDS
@@ -78,6 +78,34 @@ async def test_an_output_that_is_recreated_under_a_running_worker(kafka, workers
     }
     await workers.drain(**settings, group=f"{kafka.names.group}-2")
     assert await incomplete(workers) == {False}
+
+
+@pytest.mark.parametrize(
+    ("settings", "kind"),
+    [(SKIPPING, "output"), ({}, "output"), ({}, "dead_letter")],
+    ids=["tracked", "untracked", "dead letters"],
+)
+async def test_a_write_to_a_partition_that_a_recreated_topic_lacks_is_planned_again(
+    kafka, workers, settings, kind, monkeypatch
+):
+    name = kafka.names.output + ".dlq" * (kind == "dead_letter")
+    config, write, recreated = COMPACT if kind == "output" else {}, Producer.write, []
+    kafka.create(2)
+    kafka.outside.create(name, 8, config)
+
+    async def recreate_and_write(producer, writes):
+        if not recreated and any(topic.name == name and number for topic, number in writes):
+            kafka.outside.delete(name)
+            kafka.outside.create(name, 1, config)
+            recreated.append(True)
+        await write(producer, writes)
+
+    worker = await workers.start(**settings)
+    monkeypatch.setattr(Producer, "write", recreate_and_write)
+    workers.send([(each, {"text": "the fox" if kind == "output" else " "}, 1) for each in NAMES])
+    await worker.until(lambda: worker.tally.outcomes.total() == 8)
+    assert recreated
+    assert {each.key.decode() for each in kafka.outside.read(name)} == set(NAMES)
 
 
 async def test_a_mirrored_cluster_keeps_its_digests_unless_it_lacks_the_output(kafka, workers):

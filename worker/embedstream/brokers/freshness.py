@@ -66,7 +66,8 @@ async def export_freshness(backlog: Backlog, in_input: FindWaiting, in_output: F
                 ages[place].update(await find(), time.time())
             except Exception as error:  # The records that we last saw waiting keep growing older.
                 if not has_logged:
-                    log.info("Cannot read the %s's backlog, so freshness may be outdated. %s", place, error)
+                    cause = str(error) or "The broker did not answer in time."
+                    log.info("Cannot read the %s's backlog, so freshness may be outdated. %s", place, cause)
                 pause, has_logged = backoff.next_delay(), True
             else:
                 backoff.reset()

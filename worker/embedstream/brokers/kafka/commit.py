@@ -260,7 +260,14 @@ class Committer:
                 commits = {n: commit for n, commit in commits.items() if self._last.get(n, commit) != commit}
                 if not commits:
                     return
-                self._in_doubt, unconfirmed = commits, _merge_stages(parts[n].plan for n in commits)
+                unconfirmed = _merge_stages(parts[n].plan for n in commits)
+            # A topic that has been recreated may lack a partition that we write to, so that no attempt could
+            # succeed. The input partitions then reopen, and make new plans.
+            if any(number >= topic.partitions for stage in unconfirmed for topic, number in stage):
+                self._last = {n: commit for n, commit in self._last.items() if n not in commits}
+                return
+            if self._transactional:
+                self._in_doubt = commits
             # 2. Write the records, one stage at a time (see `_merge_stages`). `write` returns once every
             # in-sync replica has the records.
             while unconfirmed:

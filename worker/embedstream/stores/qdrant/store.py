@@ -155,6 +155,10 @@ class QdrantStore:
         if not self._read_if_saved(after, claim):
             return False
         self._claim = claim
+        # The label of a new collection cannot say yet when the output began. If the copies were lost then,
+        # the sink could not tell that the output still holds its deletes, and would stop.
+        if after.position.began_ms != before.position.began_ms:
+            self._label(after)
         if time.monotonic() >= self._next_sweep_at and not self._sweep():
             self._next_sweep_at = time.monotonic() + SWEEP_SECONDS
         return True

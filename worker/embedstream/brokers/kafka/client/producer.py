@@ -294,6 +294,8 @@ class Producer:
         while unsent:
             by_node = defaultdict(list)
             for topic, partition in unsent:
+                if partition >= topic.partitions:  # The topic has been recreated with fewer partitions.
+                    raise _ProducerLost(f"The topic {topic.name} no longer has the partition {partition}")
                 by_node[await self._cluster.leader(topic.name, partition)].append((topic, partition))
             self._check_deadline(_WRITING_SHARE, self._cluster.write_wait_seconds(by_node))
             await gather(self._send_to_node(node, targets, unsent) for node, targets in by_node.items())
